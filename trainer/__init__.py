@@ -1,0 +1,1 @@
+"""Espalier: fine-tuning that computes every shared prefix once."""

@@ -1,0 +1,55 @@
+"""The `trainer` command. Each command is a module with `main(argv)`, imported only when it runs."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from trainer.errors import UserError
+
+COMMANDS = {
+    "train": "train on every local GPU, or resume the run",
+    "inspect": "show what would be trained, with no weights and no GPU",
+    "prepare": "download the model and data, and tokenize",
+    "plan": "say whether a job fits, and with which settings",
+    "submit": "check a job and submit it to SLURM",
+    "eval": "score a model or adapter on a data set",
+    "probe": "check that training moves the model and that its export reloads",
+    "export": "write an adapter or a model from a checkpoint",
+    "report": "draw one or more runs as an HTML page",
+}
+
+
+def command_parser(command: str, overrides: bool = True) -> argparse.ArgumentParser:
+    """A command's argument parser. Read it with `parse_intermixed_args`, so that flags can stand anywhere."""
+    parser = argparse.ArgumentParser(prog=f"trainer {command}", description=COMMANDS[command])
+    if overrides:
+        parser.add_argument(
+            "overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, e.g. +exp=demo"
+        )
+        parser.add_argument("--config-dir", help="a folder of your own configs, such as exp/mine.yaml")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="trainer",
+        usage="trainer COMMAND [ARGUMENTS]",
+        description="Espalier fine-tunes language models. `trainer COMMAND --help` describes a command.",
+        epilog="commands:\n" + "\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    command = parser.parse_args(argv[:1]).command
+
+    log = logging.getLogger("trainer")
+    log.handlers = [logging.StreamHandler()]
+    log.propagate = False
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        importlib.import_module(f"trainer.cli.{command}").main(argv[1:])
+    except UserError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+path: meta-llama/Llama-3.3-70B-Instruct

@@ -1,0 +1,1 @@
+path: Qwen/Qwen3.5-9B

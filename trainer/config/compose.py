@@ -1,0 +1,117 @@
+"""Composes config groups and overrides. The only place that knows Hydra and OmegaConf."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from trainer.config.schema import Config
+from trainer.errors import UserError, suggest
+
+CONF = Path(__file__).parent.parent / "conf"
+DEFAULTS = Config().model_dump()
+ConfigStore.instance().store(name="schema", node=DEFAULTS)
+
+
+def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
+    """Compose the built-in groups, the user's own (`config_dir` or ESPALIER_CONFIG_DIR) and the overrides."""
+    config_dir = config_dir or os.environ.get("ESPALIER_CONFIG_DIR")
+    search = []
+    if config_dir:
+        folder = Path(config_dir).expanduser().absolute()
+        if not folder.is_dir():
+            raise UserError(f"The config folder {folder} does not exist.")
+        search = [f"hydra.searchpath=[{json.dumps(f'file://{folder}', ensure_ascii=False)}]"]
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            composed = compose("config", [*search, *overrides], return_hydra_config=True)
+        experiment = composed.hydra.runtime.choices.get("exp")
+        values = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        config = _validate(OmegaConf.to_container(values, resolve=True, throw_on_missing=True))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UserError(_explain(error)) from None
+    config.run.name = config.run.name or experiment
+    return config
+
+
+def dump_config(config: Config) -> str:
+    """The text of a run's config.yaml."""
+    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def read_config(path: Path) -> Config:
+    """A config that `dump_config` wrote."""
+    return _validate(yaml.safe_load(path.read_bytes()))
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys with their values."""
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _validate(values: Any) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as invalid:
+        errors = invalid.errors()
+    first = errors[0]
+    if first["type"] == "extra_forbidden":
+        key, _ = next(flatten({".".join(map(str, first["loc"])): first["input"]}))
+        raise UserError(_unknown_key(key))
+    # A union reports each of its members, at the key followed by the member's type.
+    key = ".".join(_given_part(values, first["loc"]))
+    reasons = dict.fromkeys(
+        re.sub(r"^Value error, |^Input should be |, unable to .*", "", error["msg"])
+        for error in errors
+        if ".".join(_given_part(values, error["loc"])) == key
+    )
+    if first["type"] == "value_error":
+        raise UserError(f"{key + ': ' if key else ''}{next(iter(reasons))}.")
+    raise UserError(f"{key}={first['input']!r} is not valid. Expected: {', or '.join(reasons)}.")
+
+
+def _given_part(values: Any, location: Sequence[str | int]) -> Iterator[str]:
+    for part in location:
+        keys = range(len(values)) if isinstance(values, list) else values if isinstance(values, dict) else ()
+        if part in keys:
+            values = values[part]
+            yield str(part)
+
+
+def _unknown_key(key: str) -> str:
+    return f"Unknown key '{key}'. {suggest(key, dict(flatten(DEFAULTS)))}"
+
+
+def _explain(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return (
+            f"There is no {group}={name}. {suggest(name, error.options)} Choices: {', '.join(error.options)}."
+        )
+    if isinstance(error, OverrideParseException):
+        key, _, value = error.override.partition("=")
+        return (
+            f"Cannot read '{error.override}'. Write KEY=VALUE, and quote unusual values: \"{key}='{value}'\"."
+        )
+    if match := re.match(r"Could not override '([^']+)'", text):
+        return (
+            "Choose an experiment with a plus sign: +exp=NAME."
+            if match[1] == "exp"
+            else _unknown_key(match[1])
+        )
+    return text

@@ -1,0 +1,160 @@
+"""The typed schema. Its defaults are the only defaults; docs/configuration.md describes every key."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from trainer.config.base import Section, Switch
+from trainer.config.data import DataConfig
+from trainer.config.saving import CheckpointConfig
+from trainer.config.slurm import SlurmConfig
+from trainer.config.tracking import ProfileConfig, WandbConfig
+from trainer.errors import UserError
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModelConfig(Section):
+    path: str | None = None
+    revision: str | None = None
+
+
+class AdapterConfig(Section):
+    name: Literal["lora", "qlora", "none"] = "lora"
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32.0
+    dropout: Fraction = 0.0
+    targets: Annotated[list[str], Field(min_length=1)] | None = None
+    embeddings: Switch = "auto"
+
+
+class PackingConfig(Section):
+    name: Literal["tree", "flat", "none"] = "tree"
+    tokens: PositiveInt | Literal["auto"] = "auto"
+
+
+def _offload(value: Any) -> Any:
+    return ("all" if value else "none") if isinstance(value, bool) else value
+
+
+class ParallelConfig(Section):
+    name: Literal["auto", "ddp", "fsdp", "hsdp", "zero1", "zero2", "zero3"] = "auto"
+    shard_size: PositiveInt | None = None
+    offload: Annotated[Literal["none", "optimizer", "all"], BeforeValidator(_offload)] = "none"
+    recompute: NonNegativeInt | Literal["auto", "all"] = "auto"
+    offload_activations: Switch = "auto"
+    timeout_minutes: PositiveFloat = 30.0
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
+    lr: NonNegativeFloat = 2e-4
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    warmup_steps: NonNegativeInt = 0
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    decay_fraction: float = Field(0.1, gt=0, le=1)
+    max_grad_norm: PositiveFloat | None = 1.0
+
+
+class ObjectiveConfig(Section):
+    name: Literal["sft", "dpo"] = "sft"
+    beta: PositiveFloat = 0.1
+
+
+class TrainConfig(Section):
+    batch_size: PositiveInt = 32
+    epochs: PositiveInt = 1
+    max_steps: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    init_from: str | None = None
+    extend: bool = False
+    max_skipped_steps: PositiveInt = 3
+
+
+class EvalConfig(Section):
+    every_steps: PositiveInt | None = None
+    patience: PositiveInt | None = None
+    threshold: NonNegativeFloat = 0.0
+
+
+class RunConfig(Section):
+    name: str | None = None
+    dir: str | None = None
+
+
+class CacheConfig(Section):
+    dir: str | None = None
+
+
+class PlanConfig(Section):
+    gpu: str = "h100"
+    gpus: PositiveInt = 1
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    precision: Literal["bf16", "fp32", "fp8"] = "bf16"
+    compile: Switch = "auto"
+    adapter: AdapterConfig = AdapterConfig()
+    data: DataConfig = DataConfig()
+    packing: PackingConfig = PackingConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    optim: OptimConfig = OptimConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    run: RunConfig = RunConfig()
+    cache: CacheConfig = CacheConfig()
+    wandb: WandbConfig = WandbConfig()
+    profile: ProfileConfig = ProfileConfig()
+    plan: PlanConfig = PlanConfig()
+    slurm: SlurmConfig = SlurmConfig()
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        engine, offload = self.parallel.name, self.parallel.offload
+        if offload != "none" and engine == "ddp":
+            raise ValueError(
+                "parallel=ddp cannot offload. Use parallel=zero1 with parallel.offload=optimizer"
+            )
+        if offload == "all" and engine in ("zero1", "zero2"):
+            raise ValueError(
+                f"parallel={engine} cannot offload weights. Use parallel.offload=optimizer or parallel=zero3"
+            )
+        return self
+
+    @property
+    def model_path(self) -> str:
+        if self.model.path is None:
+            raise UserError(
+                "model.path is not set. Give a hub id or a folder, or choose an experiment with +exp=NAME."
+            )
+        return self.model.path
+
+    @property
+    def run_name(self) -> str:
+        return self.run.name or Path(self.model_path).resolve().name
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.run.dir or f"outputs/{self.run_name}").expanduser()
+
+    @property
+    def cache_dir(self) -> Path:
+        """Where tokens, compiled code and extensions are kept: `cache.dir`, else inside the hub's cache."""
+        user_cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+        hub = os.environ.get("HF_HOME", f"{user_cache}/huggingface")
+        return Path(self.cache.dir or f"{hub}/espalier").expanduser().absolute()

@@ -1,0 +1,7 @@
+"""The `slurm.*` keys."""
+
+from trainer.config.base import Section
+
+
+class SlurmConfig(Section):
+    account: str | None = None

@@ -1,0 +1,16 @@
+"""The `wandb.*` and `profile.*` keys."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from trainer.config.base import Section
+
+
+class WandbConfig(Section):
+    mode: Literal["online", "offline", "disabled"] | None = None
+    project: str | None = None
+
+
+class ProfileConfig(Section):
+    steps: list[PositiveInt] = []
