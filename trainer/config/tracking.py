@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from trainer.config.base import Section
 
@@ -10,7 +10,9 @@ from trainer.config.base import Section
 class WandbConfig(Section):
     mode: Literal["online", "offline", "disabled"] | None = None
     project: str | None = None
+    entity: str | None = None
 
 
 class ProfileConfig(Section):
     steps: list[PositiveInt] = []
+    ranks: list[NonNegativeInt] = [0]
