@@ -1,0 +1,115 @@
+"""A chat template, compiled once and run as Transformers runs it."""
+
+import datetime
+import json
+from typing import Any
+
+from jinja2 import Environment, TemplateSyntaxError, nodes
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from trainer.data.chat import REASONING_FIELDS, RESERVED_ARGS, BadRow, Message
+from trainer.data.render.options import RenderOptions
+from trainer.errors import UserError, suggest
+
+Json = dict[str, Any]
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Refusal(BadRow):
+    """The template raised an error."""
+
+
+class Template:
+    def __init__(self, tokenizer: Any, options: RenderOptions) -> None:
+        self.source = _source(tokenizer, options)
+        environment = _environment()
+        try:
+            tree = environment.parse(self.source)
+            self.names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+            self._compiled = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}. "
+                "Give a corrected file as data.chat_template."
+            ) from None
+        readable = self.names.difference(RESERVED_ARGS)
+        for name in options.template_args.keys() - readable:
+            raise UserError(
+                f"data.template_args: the chat template takes no '{name}'. {suggest(name, readable)}"
+            )
+        today = datetime.datetime.fromisoformat(options.date)
+        self._variables = {
+            **environment.globals,
+            **tokenizer.special_tokens_map,
+            "documents": None,
+            "strftime_now": lambda format: today.strftime(format),
+        }
+        # The forms of a message that this template reads, found by probing it.
+        self.content_as_parts = False
+        self.arguments_as_text = False
+
+    def render(self, messages: list[Json], tools: list[Json] | None, args: Json, prompt: bool) -> str:
+        variables = {**self._variables, **args, "messages": messages, "tools": tools}
+        variables["add_generation_prompt"] = prompt
+        try:
+            return "".join(
+                self._compiled.root_render_func(self._compiled.new_context(variables, shared=True))
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Refusal(f"the chat template says: {str(error)[:200]!r}") from None
+
+    def message(self, message: Message) -> Json:
+        """A message as the template reads it."""
+        content = [{"type": "text", "text": message.content}] if self.content_as_parts else message.content
+        result = {"role": message.role, "content": content, **message.extra}
+        if message.reasoning:
+            result |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
+        for call in message.tool_calls:
+            arguments = (
+                json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
+            )
+            entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+            result.setdefault("tool_calls", []).append({"id": call.id, **entry} if call.id else entry)
+        return result
+
+
+def with_defaults(source: str, args: Json) -> str:
+    """A template that uses `args` wherever its caller gives no other value."""
+    lines = [
+        f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n" for name, value in args.items()
+    ]
+    return "".join(lines) + source
+
+
+def _source(tokenizer: Any, options: RenderOptions) -> str:
+    source = tokenizer.chat_template if options.chat_template is None else options.chat_template
+    if isinstance(source, dict):  # named templates, of which Transformers picks one by the presence of tools
+        plain, tools = (source.get(name, "").removesuffix("\n") for name in ("default", "tool_use"))
+        source = f"{{% if tools %}}\n{tools}{{% else %}}\n{plain}{{% endif %}}" if plain and tools else plain
+    if not source:
+        raise UserError(
+            "The model has no chat template. For a base model, set data.renderer=role_colon, "
+            "or give a template file as data.chat_template."
+        )
+    return source
+
+
+def _environment() -> Environment:
+    """Our own copy of Transformers' sandbox, with the same rules but quicker to apply them."""
+    environment = _compile_jinja_template("").environment.overlay()
+    checked_getattr, is_safe = environment.getattr, environment.is_safe_attribute
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def get_attribute(obj: Any, name: str) -> Any:
+        if type(obj) is dict and name not in _DICT_ATTRIBUTES:
+            return obj[name] if name in obj else environment.undefined(obj=obj, name=name)
+        return checked_getattr(obj, name)
+
+    def is_safe_attribute(obj: Any, name: str, value: Any) -> bool:
+        key = type(obj), name  # all that the sandbox's verdict depends on
+        if key not in verdicts:
+            verdicts[key] = is_safe(obj, name, value)
+        return verdicts[key]
+
+    environment.getattr, environment.is_safe_attribute = get_attribute, is_safe_attribute
+    return environment
