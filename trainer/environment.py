@@ -1,0 +1,38 @@
+"""Keeps every library's cache in one place, off a small home quota, and turns telemetry off."""
+
+import os
+from pathlib import Path
+
+from trainer.config import Config
+
+# variable -> its folder inside the cache
+CACHES = {
+    "TRITON_HOME": "triton",  # DeepSpeed's autotuner keeps its tables here too
+    "TRITON_CACHE_DIR": "triton/cache",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",  # DeepSpeed builds its operators here
+    "TORCH_HOME": "torch",
+    "PYTORCH_KERNEL_CACHE_PATH": "torch-kernels",
+    "CUDA_CACHE_PATH": "cuda",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "MPLCONFIGDIR": "matplotlib",
+    "WANDB_CACHE_DIR": "wandb/cache",
+    "WANDB_DATA_DIR": "wandb/data",
+}
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+
+def configure(config: Config) -> None:
+    """Call this before torch or Transformers is imported. A variable that the user set is left alone."""
+    values = NO_TELEMETRY | {name: str(config.cache_dir / folder) for name, folder in CACHES.items()}
+    if config.cache.dir and "HF_HOME" not in os.environ:
+        # Models and data sets move to cache.dir; the login stays where `hf auth login` wrote it.
+        usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface"
+        values |= {"HF_HOME": str(config.cache_dir / "huggingface"), "HF_TOKEN_PATH": str(usual / "token")}
+    for name, value in values.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,202 @@
+"""Finds models and data sets on disk. The hub is asked only for what is missing.
+
+The first use of a hub id pins it to a commit, in the cache, so that every rank and every later job reads
+the same files, with or without a network.
+"""
+
+import functools
+import json
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.cache import digest, read_note, write_note
+from trainer.config import Config
+from trainer.errors import UserError
+
+PATIENCE_SECONDS = 5
+# Everything that decides how text becomes tokens.
+TOKENIZER_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = [*TOKENIZER_FILES, "*processor_config.json", INDEX]
+
+
+def is_hub_id(path: str) -> bool:
+    """Whether a path that does not exist could name a repository."""
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path, re.ASCII) is not None
+
+
+@dataclass(frozen=True)
+class Repo:
+    """A model or data set on the hub. With `download` off, only the disk is read."""
+
+    kind: str  # "model" or "dataset"
+    id: str
+    revision: str | None
+    cache_dir: Path
+    download: bool = True
+
+    @property
+    def pin(self) -> Path:
+        return self.cache_dir / "pins" / f"{digest(self.kind, self.id, self.revision)}.json"
+
+    def commit(self, update: bool = False) -> str:
+        """The pinned commit. With `update`, the pin first moves to the revision's newest one."""
+        if not update and (pinned := read_note(self.pin)):
+            return str(pinned["commit"])
+        import huggingface_hub as hf
+
+        if not update and not (self.download and _reachable()) and (cached := self._cached(self.revision)):
+            commit = cached.name  # fetched by another program
+        else:
+            with self.online("it"):
+                commit = str(hf.repo_info(self.id, repo_type=self.kind, revision=self.revision).sha)
+        write_note(self.pin, {"id": self.id, "revision": self.revision, "commit": commit})
+        return commit
+
+    def fetch(self, patterns: list[str], what: str) -> Path:
+        """The pinned snapshot's folder, with every file that matches."""
+        import huggingface_hub as hf
+
+        commit = self.commit()
+        folder = self._cached(commit, patterns)
+        if folder is not None and any(next(folder.glob(pattern), None) for pattern in patterns):
+            return folder
+        with self.online(what):
+            return Path(
+                hf.snapshot_download(self.id, repo_type=self.kind, revision=commit, allow_patterns=patterns)
+            )
+
+    @contextmanager
+    def online(self, what: str) -> Iterator[None]:
+        """Guards a request for `what`: fails fast with no network, and explains the hub's refusals."""
+        import httpx2
+        from huggingface_hub import errors
+
+        name = f"{self.kind} '{self.id}'" + (f" at revision '{self.revision}'" if self.revision else "")
+        if not (self.download and _reachable()):
+            raise UserError(
+                f"The {name} is no local path, and the cache lacks {what}"
+                f"{'; the hub cannot be reached' if self.download else ''}. Check the name, or run "
+                "`trainer prepare` with the same settings on a machine that has a network and this disk."
+            )
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise UserError(f"The {name} is gated. Accept its terms, then run `hf auth login`.") from None
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise UserError(
+                f"The {name} is neither a local path nor on the hub. "
+                "Check the name; for a private one, run `hf auth login`."
+            ) from None
+        except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
+            reason = " ".join(str(error).split())
+            raise UserError(f"The {name} is no local path, and its download failed: {reason}") from None
+
+    def _cached(self, revision: str | None, patterns: list[str] | None = None) -> Path | None:
+        import huggingface_hub as hf
+
+        with suppress(OSError, hf.errors.HFValidationError):
+            return Path(
+                hf.snapshot_download(
+                    self.id,
+                    repo_type=self.kind,
+                    revision=revision,
+                    allow_patterns=patterns or [],
+                    local_files_only=True,
+                )
+            )
+        return None
+
+
+@functools.cache
+def _reachable() -> bool:
+    """Whether the hub answers. Asked in a thread, as no time-out covers a name server that stays silent."""
+    import httpx2
+    import huggingface_hub as hf
+
+    session, answered = hf.get_session(), threading.Event()
+
+    def ask() -> None:
+        with suppress(OSError, httpx2.HTTPError):
+            session.head(hf.constants.ENDPOINT, timeout=PATIENCE_SECONDS, follow_redirects=False)
+            answered.set()
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(PATIENCE_SECONDS)
+    return answered.is_set()
+
+
+def model_repo(config: Config, download: bool = True) -> Repo | None:
+    """The model's repository, or None if `model.path` is a folder."""
+    path = config.model_path
+    if Path(path).expanduser().is_dir():
+        return None
+    if not is_hub_id(path) or Path(path).exists():
+        raise UserError(f"model.path={path} is not a folder. Give the folder with config.json, or a hub id.")
+    return Repo("model", path, config.model.revision, config.cache_dir, download)
+
+
+def model_folder(config: Config, weights: bool = True, download: bool = True) -> Path:
+    """The folder with the model's config and tokenizer and, if `weights`, all of its safetensors files."""
+    repo = model_repo(config, download)
+    if repo is None:
+        folder = Path(config.model_path).expanduser().absolute()
+    else:
+        folder = repo.fetch(SMALL_FILES, "its config and tokenizer")
+    if not (folder / "config.json").is_file():
+        hint = " It is an adapter: name it in train.init_from, and its base model in model.path."
+        raise UserError(
+            f"model.path={config.model_path} has no config.json."
+            + (hint if (folder / "adapter_config.json").exists() else " Give a Transformers model.")
+        )
+    if weights and (missing := _missing_weights(folder)):
+        if repo is not None:
+            repo.fetch(missing, f"its weights ({_some(missing)})")
+        if missing := _missing_weights(folder):
+            raise UserError(
+                f"model.path={config.model_path} lacks {_some(missing)}. "
+                "Give a complete checkpoint in the safetensors format."
+            )
+    return folder
+
+
+def check_local(config: Config) -> None:
+    """Raise a UserError unless a job could start with no network."""
+    from trainer.data.sources import locate
+
+    model_folder(config, download=False)
+    for evaluation, sources in enumerate([config.data.train_sources, config.data.eval_sources]):
+        for source in sources:
+            locate(source, config.cache_dir, evaluation=bool(evaluation), download=False)
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    names = {"model.safetensors"}
+    if (folder / INDEX).is_file():
+        try:
+            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        except (ValueError, KeyError):
+            raise UserError(f"{folder / INDEX} is damaged. Copy or download the model again.") from None
+    return sorted(name for name in names if not (folder / name).is_file())
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
