@@ -1,0 +1,26 @@
+"""`trainer prepare`: everything that needs a network or many cores, done before the job."""
+
+from trainer import environment
+from trainer.cli import command_parser
+from trainer.config import load_config
+
+
+def main(argv: list[str]) -> None:
+    parser = command_parser("prepare")
+    parser.add_argument("--update", action="store_true", help="move the pins to the hub's newest commits")
+    args = parser.parse_intermixed_args(argv)
+    config = load_config(args.overrides, args.config_dir)
+    environment.configure(config)
+
+    from trainer import hub
+    from trainer.data import load_corpus
+    from trainer.data.sources import dataset_repo
+
+    sources = config.data.train_sources + config.data.eval_sources
+    repos = [hub.model_repo(config), *(dataset_repo(source, config.cache_dir) for source in sources)]
+    for repo in dict.fromkeys(filter(None, repos)):
+        print(f"The {repo.kind} {repo.id} is pinned to {repo.commit(args.update)}.")
+    # The data first: a bad row should not wait for the weights to download.
+    print(*load_corpus(config).describe(), sep="\n")
+    print(f"Model: {hub.model_folder(config)}")
+    print(f"Ready. With the same settings and {config.cache_dir}, a job needs no network.")

@@ -1,0 +1,38 @@
+"""Parquet and Arrow files -> rows, without the nulls that one schema for all rows fills in."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.errors import UserError
+
+BATCH = 256
+
+
+def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        if path.suffix.lower() == ".parquet":
+            batches = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(BATCH)
+        else:
+            batches = pa.ipc.open_stream(pa.OSFile(str(path)))
+        for batch in batches:
+            yield from map(_restorer(pa.struct(batch.schema)), batch.to_pylist(maps_as_pydicts="strict"))
+    except (pa.ArrowException, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error} Check that the file is whole.") from None
+
+
+def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
+    """A function that turns a value of this type back into what was written."""
+    if isinstance(kind, pa.JsonType):
+        return json.loads
+    if pa.types.is_struct(kind):
+        fields = {field.name: _restorer(field.type) for field in kind}
+        return lambda row: {name: fields[name](value) for name, value in row.items() if value is not None}
+    if isinstance(kind, pa.ListType | pa.LargeListType) and not pa.types.is_primitive(kind.value_type):
+        restore = _restorer(kind.value_type)
+        return lambda items: [item if item is None else restore(item) for item in items]
+    return lambda value: value

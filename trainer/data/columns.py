@@ -1,0 +1,111 @@
+"""Recognises a row's shape from the names of its columns."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from trainer.config.data import Columns
+from trainer.data.chat import BadRow
+
+# field -> the names that it usually has. Of several in one row, the first two settle it; others are in doubt.
+NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "tools": ("tools", "functions"),
+    "template_args": ("chat_template_kwargs",),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question", "problem", "query"),
+    "input": ("input", "context"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "completion": ("completion", "output", "response", "answer", "solution"),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+    "text": ("text",),
+    "input_ids": ("input_ids",),
+    "labels": ("labels",),
+    "attention_mask": ("attention_mask",),
+    "completion_mask": ("completion_mask",),
+    "assistant_masks": ("assistant_masks",),
+}
+MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+
+Shape = Literal["pair", "tokens", "messages", "exchange", "text"]
+_CONTEXT = ("tools", "template_args", "system")
+# shape -> (the field that marks it, the other fields that it reads), the first that fits being chosen
+SHAPES: dict[Shape, tuple[str, tuple[str, ...]]] = {
+    "pair": ("chosen", ("rejected", "messages", "prompt", "input", "history", *_CONTEXT)),
+    "tokens": ("input_ids", ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    "messages": ("messages", _CONTEXT),
+    "exchange": ("completion", ("prompt", "input", "history", "reasoning", *_CONTEXT)),
+    "text": ("text", ()),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: Shape
+    columns: dict[str, str]  # field -> the row's column
+    media: list[str]
+    unused: list[str]
+
+
+class Layouts:
+    """The layout for each set of column names, given the user's own names for fields."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.named: dict[str, str] = columns.model_dump(exclude_none=True)
+        self.of = functools.lru_cache(maxsize=256)(self._recognise)
+
+    def is_header(self, cells: list[str]) -> bool:
+        try:
+            self.of(tuple(cells))
+        except BadRow:
+            return False
+        return True
+
+    def _recognise(self, names: tuple[str, ...]) -> Layout:
+        found = self._candidates(names)
+        fitting = [shape for shape, (mark, _) in SHAPES.items() if found[mark]]
+        if not (found["prompt"] or found["input"]) and "exchange" in fitting:
+            fitting.remove("exchange")
+        if not fitting:
+            raise BadRow(
+                f"no known shape has the columns {_listed(names)}. Name yours, "
+                "as in data.columns.prompt=NAME data.columns.completion=NAME"
+            )
+        shape = max(fitting, key=lambda shape: SHAPES[shape][0] in self.named)
+        fields = [SHAPES[shape][0], *SHAPES[shape][1]]
+        if shape == "messages":
+            # Beside a conversation, such columns are notes on it unless the user says otherwise.
+            fields += [field for field in ("completion", "reasoning") if field in self.named]
+        columns = {field: _only(field, found[field]) for field in fields if found[field]}
+        media = [name for name in names if _plain(name) in MEDIA]
+        return Layout(shape, columns, media, [name for name in names if name not in columns.values()])
+
+    def _candidates(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        taken = {_plain(name) for name in self.named.values()}
+        free = [name for name in names if _plain(name) not in taken]
+        found = {field: [name for name in free if _plain(name) in usual] for field, usual in NAMES.items()}
+        for field, wanted in self.named.items():
+            found[field] = [name for name in names if _plain(name) == _plain(wanted)]
+            if not found[field]:
+                raise BadRow(f"data.columns.{field}={wanted} is not among the columns {_listed(names)}")
+        return found
+
+
+def _only(field: str, names: list[str]) -> str:
+    settled = [name for name in names if _plain(name) in NAMES[field][:2]] or names
+    if len(settled) > 1:
+        fix = f"Choose with data.columns.{field}=NAME" if field in Columns.model_fields else "Remove one"
+        raise BadRow(f"each of the columns {_listed(tuple(settled))} could be the {field}. {fix}")
+    return settled[0]
+
+
+def _plain(name: str) -> str:
+    """`System Prompt `, `systemPrompt` and `system-prompt` are all `system_prompt`."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip().strip('"')).lower()
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) or "(none)"
