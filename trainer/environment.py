@@ -31,8 +31,10 @@ def configure(config: Config) -> None:
     """Call this before torch or Transformers is imported. A variable that the user set is left alone."""
     values = NO_TELEMETRY | {name: str(config.cache_dir / folder) for name, folder in CACHES.items()}
     if config.cache.dir and "HF_HOME" not in os.environ:
-        # Models and data sets move to cache.dir; the login stays where `hf auth login` wrote it.
-        usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface"
-        values |= {"HF_HOME": str(config.cache_dir / "huggingface"), "HF_TOKEN_PATH": str(usual / "token")}
+        values["HF_HOME"] = str(config.cache_dir / "huggingface")
+        # Models and data sets move to cache.dir; a login stays where `hf auth login` wrote it.
+        token = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface/token"
+        if os.path.exists(token):
+            values["HF_TOKEN_PATH"] = str(token)
     for name, value in values.items():
         os.environ.setdefault(name, value)

@@ -62,11 +62,13 @@ class Repo:
             return str(pinned["commit"])
         import huggingface_hub as hf
 
-        if not update and not (self.download and _reachable()) and (cached := self._cached(self.revision)):
-            commit = cached.name  # fetched by another program
-        else:
+        try:
             with self.online("it"):
                 commit = str(hf.repo_info(self.id, repo_type=self.kind, revision=self.revision).sha)
+        except UserError:
+            if update or (cached := self._cached(self.revision, [])) is None:
+                raise
+            commit = cached.name  # fetched by another program
         write_note(self.pin, {"id": self.id, "revision": self.revision, "commit": commit})
         return commit
 
@@ -76,7 +78,8 @@ class Repo:
 
         commit = self.commit()
         folder = self._cached(commit, patterns)
-        if folder is not None and any(next(folder.glob(pattern), None) for pattern in patterns):
+        # With no cached list of the commit's files, another program may have fetched just a few.
+        if folder and (self._listed(commit) or (not self._may_ask() and _holds(folder, patterns))):
             return folder
         with self.online(what):
             return Path(
@@ -90,7 +93,7 @@ class Repo:
         from huggingface_hub import errors
 
         name = f"{self.kind} '{self.id}'" + (f" at revision '{self.revision}'" if self.revision else "")
-        if not (self.download and _reachable()):
+        if not self._may_ask():
             raise UserError(
                 f"The {name} is no local path, and the cache lacks {what}"
                 f"{'; the hub cannot be reached' if self.download else ''}. Check the name, or run "
@@ -109,20 +112,34 @@ class Repo:
             reason = " ".join(str(error).split())
             raise UserError(f"The {name} is no local path, and its download failed: {reason}") from None
 
-    def _cached(self, revision: str | None, patterns: list[str] | None = None) -> Path | None:
+    def _may_ask(self) -> bool:
+        return self.download and _reachable()
+
+    def _listed(self, commit: str) -> bool:
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return bool(get_cached_repo_tree(self.id, repo_type=self.kind, revision=commit))
+        return False
+
+    def _cached(self, revision: str | None, patterns: list[str]) -> Path | None:
         import huggingface_hub as hf
 
-        with suppress(OSError, hf.errors.HFValidationError):
+        with suppress(OSError, ValueError):
             return Path(
                 hf.snapshot_download(
                     self.id,
                     repo_type=self.kind,
                     revision=revision,
-                    allow_patterns=patterns or [],
+                    allow_patterns=patterns,
                     local_files_only=True,
                 )
             )
         return None
+
+
+def _holds(folder: Path, patterns: list[str]) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in patterns)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import pytest
 
 from tests import tiny
 from tests.data.helpers import chat, tokens
-from trainer.data import build, load_corpus
+from trainer.data import build, load_corpus, lookup
 from trainer.errors import UserError
 
 ROWS = [chat("Q", "<think>R</think>A", "More", "B"), chat("P", "C")]
@@ -36,8 +36,8 @@ def test_a_warm_start_needs_no_tokenizer_and_reports_the_new_path(load, write, m
 def test_a_changed_file_is_tokenized_again_even_with_its_size_and_time(load, write, monkeypatch, large):
     path = write(ROWS)
     if large:
-        monkeypatch.setattr(build, "LARGE_FILE", os.stat(path).st_size)
-        monkeypatch.setattr(build, "SETTLED_SECONDS", 0)
+        monkeypatch.setattr(lookup, "LARGE_FILE", os.stat(path).st_size)
+        monkeypatch.setattr(lookup, "SETTLED_SECONDS", 0)
     before, stat = load(path), os.stat(path)
     write([ROWS[0], chat("P", "D")])
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))

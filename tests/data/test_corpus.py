@@ -107,7 +107,7 @@ def test_either_path_may_be_missing_but_not_both(settings, write):
 
 def test_serving_follows_the_mode_that_most_turns_are_trained_in(load, write):
     plain = load(rollouts(2, 3))
-    assert plain.summary["turns"] == {"thinking_on": 2, "thinking_off": 4, "no_switch": 0}
+    assert plain.summary["turns"] == {"thinking_on": 2, "thinking_off": 4}
     assert any("thinking on by default, but 4 turns" in line for line in plain.describe())
     assert json.loads(json.dumps(dataclasses.asdict(plain.serving))) == {
         "template": tiny.template("qwen3_5_think"),

@@ -35,6 +35,7 @@ JOB = [
 ]
 CHECK = "from trainer import config, environment, hub; import sys; c = config.load_config(sys.argv[1:]); "
 CHECK += "environment.configure(c); hub.check_local(c)"
+SMALL = CHECK.replace("check_local(c)", "model_folder(c, weights=False)")
 
 
 def data_set(answer):
@@ -100,8 +101,7 @@ def test_prepare_pins_and_downloads_what_a_job_with_no_network_needs(server, run
 
 
 def test_weights_are_downloaded_only_when_asked_for(server, run):
-    small = CHECK.replace("hub.check_local(c)", "hub.model_folder(c, weights=False)")
-    assert run(server.url, "-c", small, JOB[0]).returncode == 0
+    assert run(server.url, "-c", SMALL, JOB[0]).returncode == 0
     assert "tokenizer.json" in server.downloads
     assert "lacks its weights (model-00001-of-" in run(server.url, "-c", CHECK, JOB[0]).stderr
     assert not [name for name in server.downloads if name.endswith(".safetensors")]
@@ -132,6 +132,22 @@ def test_every_cache_is_under_cache_dir_or_hf_home(monkeypatch, given):
     monkeypatch.setattr(os, "environ", {"HOME": "/home/me", "MPLCONFIGDIR": "/mine", **given})
     environment.configure(Config(cache={"dir": None if given else "/scratch/cache"}))
     outside = {name: value for name, value in os.environ.items() if not value.startswith("/scratch/")}
-    login = {} if given else {"HF_TOKEN_PATH": "/home/me/.cache/huggingface/token"}
-    assert outside == {"HOME": "/home/me", "MPLCONFIGDIR": "/mine"} | environment.NO_TELEMETRY | login
+    assert outside == {"HOME": "/home/me", "MPLCONFIGDIR": "/mine"} | environment.NO_TELEMETRY
     assert {"HF_HOME", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"} < set(os.environ)
+
+
+def test_a_login_is_still_found_when_downloads_move(monkeypatch, write, tmp_path):
+    token = write("made up", ".cache/huggingface/token")
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    environment.configure(Config(cache={"dir": "/scratch/cache"}))
+    assert os.environ["HF_TOKEN_PATH"] == token
+
+
+def test_a_cache_that_another_program_partly_filled_is_used_and_completed(server, run, tmp_path):
+    repo, commit = tmp_path / "cache/huggingface/hub/models--org--model", server.heads["org/model"]
+    for name, data in {"refs/main": commit.encode(), f"snapshots/{commit}/config.json": b"{}"}.items():
+        (repo / name).parent.mkdir(parents=True)
+        (repo / name).write_bytes(data)
+    assert "lacks its weights (model.safetensors)" in run(server.url, "-c", CHECK, JOB[0]).stderr
+    assert run(server.url, "-c", SMALL, JOB[0]).returncode == 0
+    assert "tokenizer.json" in server.downloads

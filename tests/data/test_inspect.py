@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,14 +14,13 @@ from trainer.data.sample import Sample
 
 
 @pytest.fixture
-def show(model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-
+def show(model, tmp_path, capsys):
     def show(*arguments):
         inspect.main([f"model.path={model}", f"cache.dir={tmp_path / 'cache'}", *arguments])
         return capsys.readouterr().out
 
-    return show
+    with mock.patch.dict(os.environ):
+        yield show
 
 
 def test_inspect_shows_targets_losses_sharing_and_leaks(show, write):
@@ -55,10 +55,8 @@ def test_inspect_shows_targets_losses_sharing_and_leaks(show, write):
         assert fact in text
 
 
-def test_users_text_cannot_act_on_the_terminal(show, write, monkeypatch):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.delenv("NO_COLOR", raising=False)
+def test_users_text_cannot_act_on_the_terminal(show, write):
+    os.environ.update(FORCE_COLOR="1", TERM="xterm", NO_COLOR="")
     text = show(f"data.path={write([chat('[red]Q[/red]', 'A' + chr(27) + '[2J')])}")
     assert "[red]Q[/red]" in text
     assert "\x1b[1;32m⟦A\\x1b[2J" in text

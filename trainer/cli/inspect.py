@@ -78,9 +78,10 @@ def _histogram(bins: list[dict[str, int]]) -> Iterator[str]:
 
 def _findings(report: dict[str, Any]) -> Iterator[str]:
     if sharing := report["sharing"]:
+        tokens, distinct = sharing["tokens"], sharing["distinct_tokens"]
         yield (
-            f"Sharing prefixes saves up to {1 - sharing['distinct_tokens'] / sharing['tokens']:.1%}: the first "
-            f"{sharing['steps']:,} steps hold {sharing['tokens']:,} tokens, {sharing['distinct_tokens']:,} distinct."
+            f"Sharing prefixes saves up to {1 - distinct / tokens:.1%}: "
+            f"steps 1 to {sharing['steps']} hold {tokens:,} tokens, of which {distinct:,} are distinct."
         )
     for leak in report["leaks"]:
         yield f"The prompt of {leak['eval']} (evaluation) is also that of {leak['train']} (training)."

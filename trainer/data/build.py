@@ -1,133 +1,41 @@
-"""The token cache: finds a source's store by its content and settings, or builds it, once for each disk."""
+"""Tokenizes a source into a store. Imported only when the cache lacks one, as it needs Transformers."""
 
-import dataclasses
-import functools
-import hashlib
 import itertools
-import logging
-import shutil
-import time
-import uuid
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-import xxhash
-from filelock import FileLock
 from tqdm import tqdm
 
-from trainer.cache import digest, read_note, write_note, writing
-from trainer.config import Config
 from trainer.config.data import Source
 from trainer.data.columns import Layouts
 from trainer.data.encode import Chunk, Encoder
 from trainer.data.files import file_format, read_rows
 from trainer.data.render import Renderer, RenderOptions
-from trainer.data.sources import locate
-from trainer.data.store import Block, Store, write_store
-from trainer.data.tokenizer import ModelFacts, load_tokenizer, model_facts
+from trainer.data.store import Block, write_store
+from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.data.workers import map_on_cores
-from trainer.errors import UserError
-from trainer.hub import TOKENIZER_FILES, model_folder
-
-log = logging.getLogger(__name__)
 
 CHUNK_ROWS = 500
 CHUNK_CHARACTERS = 1 << 19
-LARGE_FILE = 1 << 26  # bytes
-SETTLED_SECONDS = 2
 
 
 class Builder:
-    """Opens stores for one config. The tokenizer is loaded only if one has to be built."""
+    def __init__(self, model: Path, options: dict[str, Any], pairs: bool, max_length: int) -> None:
+        self.vocab_size, eos_ids = model_facts(model)
+        self.renderer = Renderer(load_tokenizer(model), RenderOptions(**options), eos_ids)
+        self.pairs, self.max_length = pairs, max_length
 
-    def __init__(self, config: Config) -> None:
-        self.config, data = config, config.data
-        self.model = model_folder(config, weights=False)
-        self.pairs = config.objective.name == "dpo"
-        self.options = RenderOptions(
-            renderer=data.renderer,
-            chat_template=_read_template(data.chat_template) if data.chat_template else None,
-            thinking=data.thinking,
-            train_on="last" if self.pairs else data.train_on,
-            template_args=data.template_args,
-            date=data.date,
-        )
-        model_files = {path for name in TOKENIZER_FILES for path in self.model.glob(name) if path.is_file()}
-        self.settings = digest(
-            [(path.name, self._hash(path)) for path in sorted(model_files)],
-            # An update of the code, here or in the libraries, may change the tokens.
-            [self._hash(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
-            [version("transformers"), version("tokenizers")],
-            dataclasses.asdict(self.options) | {"date": None},
-            [self.pairs, data.max_length],
-        )
-
-    def open(self, source: Source, evaluation: bool) -> Store:
-        files = locate(source, self.config.cache_dir, evaluation)
-        contents = [(file_format(file), self._hash(file)) for file in files]
-        key = digest(self.settings, contents, source.limit, source.columns.model_dump())
-        undated = self.config.cache_dir / "tokens" / key
-        dated = undated.with_name(f"{key}-{self.options.date}")
-        if not (undated.exists() or dated.exists()):
-            with writing(undated.parent), FileLock(undated.with_suffix(".lock")):
-                if not (undated.exists() or dated.exists()):
-                    self._build(source, files, dated if self.renderer.uses_date else undated)
-        names = [source.path] if source.path.startswith("builtin:") else [str(file) for file in files]
-        return Store(undated if undated.exists() else dated, names)
-
-    @functools.cached_property
-    def renderer(self) -> Renderer:
-        return Renderer(load_tokenizer(self.model), self.options, self.facts.eos_ids)
-
-    @functools.cached_property
-    def facts(self) -> ModelFacts:
-        return model_facts(self.model)
-
-    def _build(self, source: Source, files: list[Path], folder: Path) -> None:
-        log.info("Tokenizing %s.", source.path)
+    def build(self, source: Source, files: list[Path], folder: Path) -> None:
         renderer, layouts = self.renderer, Layouts(source.columns)
-        encoder = Encoder(renderer, layouts, self.pairs, self.config.data.max_length, self.facts.vocab_size)
+        encoder = Encoder(renderer, layouts, self.pairs, self.max_length, self.vocab_size)
         about = {
             "template": renderer.template,
-            "stop_token_ids": list(renderer.stop_token_ids),
-            "stop_strings": list(renderer.stop_strings),
+            "stop_token_ids": renderer.stop_token_ids,
+            "stop_strings": renderer.stop_strings,
             "default_thinking": renderer.default_thinking,
         }
-        for stale in folder.parent.glob(f"{folder.name}.draft-*"):  # of killed jobs, since we hold the lock
-            shutil.rmtree(stale, ignore_errors=True)
-        draft = folder.with_suffix(f".draft-{uuid.uuid4().hex}")
-        draft.mkdir()
-        try:
-            write_store(draft, _progress(map_on_cores(encoder, _chunks(files, layouts, source.limit))), about)
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-
-    def _hash(self, path: Path) -> str:
-        """A hash of a file's content. That of a large file is remembered until the file is touched."""
-        try:
-            stat = path.stat()
-            identity = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-            note = self.config.cache_dir / "hashes" / f"{digest(identity)}.json"
-            # Time stamps are coarse: a file that changed just now could change again and keep them.
-            remember = stat.st_size >= LARGE_FILE and time.time() - stat.st_ctime > SETTLED_SECONDS
-            if remember and (known := read_note(note)):
-                return str(known)
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-        if remember:
-            write_note(note, content)
-        return content
-
-
-def _read_template(name: str) -> str:
-    try:
-        return Path(name).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"data.chat_template should name a Jinja file in UTF-8: {error}.") from None
+        write_store(folder, _progress(map_on_cores(encoder, _chunks(files, layouts, source.limit))), about)
 
 
 def _chunks(files: list[Path], layouts: Layouts, limit: int | None) -> Iterator[Chunk]:

@@ -10,7 +10,7 @@ import numpy as np
 from trainer.cache import digest
 from trainer.config import Config
 from trainer.config.data import DataConfig, Source
-from trainer.data.build import Builder
+from trainer.data.lookup import TokenCache
 from trainer.data.split import Part, Split
 from trainer.data.store import Store
 from trainer.data.summary import describe, summarize
@@ -48,12 +48,12 @@ def load_corpus(config: Config) -> Corpus:
     if data.path is None and data.eval_path is None:
         raise UserError("data.path is not set. Give a file, a folder, a glob or a hub id.")
     data.date = data.date or datetime.date.today().isoformat()
-    builder = Builder(config)
+    cache = TokenCache(config)
 
     def load(sources: list[Source], evaluation: bool) -> Split:
         parts = []
         for source in sources:
-            store = builder.open(source, evaluation)
+            store = cache.open(source, evaluation)
             _check(store, source, data)
             parts.append(Part(source.label, source.weight, store, np.arange(len(store))))
         return Split(parts)

@@ -29,7 +29,7 @@ class Draft:
 
     prompt: int
     samples: list[Sample]
-    modes: list[bool | None] = field(default_factory=list)  # each kept turn's thinking mode
+    modes: list[bool] = field(default_factory=list)  # each kept turn's thinking mode
     lost_turns: int = 0
 
 
@@ -166,4 +166,4 @@ def _record(draft: Draft) -> tuple[int, ...]:
     """The fields of `store.RECORD`."""
     lengths, modes = [len(sample.tokens) for sample in draft.samples], draft.modes
     sizes = (len(lengths), sum(lengths), sum(map(_targets, draft.samples)), max(lengths))
-    return (draft.prompt, *sizes, len(modes), modes.count(True), modes.count(False), draft.lost_turns)
+    return (draft.prompt, *sizes, modes.count(True), modes.count(False), draft.lost_turns)

@@ -23,7 +23,6 @@ RECORD = np.dtype(
         ("tokens", "<i4"),
         ("targets", "<i4"),
         ("longest", "<i4"),
-        ("turns", "<i4"),
         ("thinking_on", "<i4"),
         ("thinking_off", "<i4"),
         ("lost_turns", "<i4"),

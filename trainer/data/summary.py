@@ -20,7 +20,6 @@ def summarize(train: Split, held: Split, stores: list[Store], data: DataConfig) 
         "too_long_samples": sum(len(store.too_long) for store in stores),
         "too_long_targets": sum(int(store.too_long["targets"].sum()) for store in stores),
     }
-    on, off, turns = (int(train.column(name).sum()) for name in ("thinking_on", "thinking_off", "turns"))
     skipped = itertools.chain.from_iterable(store.bad_rows() for store in stores)
     return _sizes(train) | {
         "eval": _sizes(held),
@@ -31,7 +30,7 @@ def summarize(train: Split, held: Split, stores: list[Store], data: DataConfig) 
         "skipped_rows": list(itertools.islice(skipped, SKIPPED_ROWS_SHOWN)),
         "max_length": data.max_length,
         "longest_dropped": max(int(store.too_long["length"].max(initial=0)) for store in stores),
-        "turns": {"thinking_on": on, "thinking_off": off, "no_switch": turns - on - off},
+        "turns": {mode: int(train.column(mode).sum()) for mode in ("thinking_on", "thinking_off")},
         "default_thinking": stores[0].about["default_thinking"],
         "unused_columns": sorted({name for store in stores for name in store.about["unused_columns"]}),
         "leaked_eval_records": len(leaked(train, held)),
@@ -49,7 +48,8 @@ def _sizes(split: Split) -> dict[str, int]:
 
 
 def describe(summary: dict[str, Any]) -> list[str]:
-    sizes = "{records:,} records, {samples:,} samples, {tokens:,} tokens, {targets:,} targets, longest {longest:,}"
+    sizes = "{records:,} records, {samples:,} samples, {tokens:,} tokens, {targets:,} targets"
+    sizes += ", longest {longest:,}"
     lines = [f"Training data: {sizes.format(**summary)}."] if summary["records"] else []
     if len(summary["sources"]) > 1:
         lines += [f"  {s['name']} (weight {s['weight']:g}): {sizes.format(**s)}." for s in summary["sources"]]
@@ -65,8 +65,10 @@ def describe(summary: dict[str, Any]) -> list[str]:
 def _thinking(summary: dict[str, Any]) -> list[str]:
     on, off = summary["turns"]["thinking_on"], summary["turns"]["thinking_off"]
     default = summary["default_thinking"]
-    if default is None or not on + off:
+    if not on + off:
         return []
+    if default is None:
+        return [f"Turns: {on:,} with reasoning, {off:,} without. The template has no thinking switch."]
     lines = [f"Turns: {on:,} with thinking on, {off:,} with thinking off."]
     if others := off if default else on:
         served, trained = ("on", "off") if default else ("off", "on")

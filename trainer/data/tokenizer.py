@@ -1,4 +1,4 @@
-"""What the data layer reads from a model's folder. Transformers is imported only here, and only when called."""
+"""What the data layer reads from a model's folder."""
 
 import json
 from pathlib import Path
