@@ -26,8 +26,9 @@ def time_espalier(model: str, data: str, cache: str, *overrides: str) -> dict[st
     from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
     from trainer.config import load_config
-    from trainer.data import Steps, load_corpus
+    from trainer.data import Steps, build, load_corpus  # noqa: F401
 
+    AutoConfig.from_pretrained(model)  # imports the family's modules, as building TRL's model does
     config = load_config([f"model.path={model}", f"data.path={data}", f"cache.dir={cache}", *overrides])
     start = time.perf_counter()
     corpus = load_corpus(config)

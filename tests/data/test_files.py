@@ -57,6 +57,7 @@ SAVED = {
     "crlf.csv": table().replace("\n", "\r\n"),
     "blank.jsonl": "\n" + jsonl(CHATS).replace("\n", "\n  \n"),
     "blank.csv": table([PAIRS[0], [], ["", ""], *PAIRS[1:]]),
+    "commas.jsonl": jsonl(CHATS).replace("\n", ",\n"),
     "roles.jsonl": jsonl(CHATS).replace('"user"', '"Human"').replace('"assistant"', '"Assistant"'),
     "keys.jsonl": jsonl(CHATS).replace('"messages"', '" Messages "').replace('"role"', '"Role"'),
     "header.csv": table(header=["Prompt ", " COMPLETION"]),
@@ -78,7 +79,7 @@ def test_every_container_gives_the_clean_files_tokens(load, write, name):
 def test_folders_and_globs_are_read_in_name_order(load, write, tmp_path):
     write(CHATS[:1], "parts/a.jsonl")
     write(table(PAIRS[1:]), "parts/more/b.csv")
-    write("notes", "parts/notes.md")
+    write("notes", "parts/README.md")
     write(CHATS, "parts/.ipynb_checkpoints/a.jsonl")
     for path in ("parts", "parts/**/*"):
         corpus = load(tmp_path / path)
@@ -95,6 +96,9 @@ def test_a_folders_test_split_is_not_trained_on(load, write, tmp_path):
     assert len(corpus.eval) == 1
     with pytest.raises(UserError, match=r"no split 'dev'.*train, test"):
         load(tmp_path / "set", split="dev")
+    write(CHATS, "set/more.jsonl")
+    with pytest.raises(UserError, match=r"more\.jsonl is in no split"):
+        load(tmp_path / "set")
 
 
 def test_save_to_disk_folders(load, tmp_path):

@@ -135,6 +135,9 @@ REFUSED = [
     ({"prompt": "Q", "completion": " "}, "completion column is empty"),
     ({"prompt": "Q", "completion": float("nan")}, "should be text"),
     ({"prompt": "Q", "completion": ["A"]}, "list of messages"),
+    ({"prompt": "Q", "completion": None}, "completion column is empty"),
+    (chat(*["A"] * 4002), "limit of 4,000 messages"),
+    (chat(*["A" * 2001] * 1000), "messages times its characters"),
     ({"messages": [1]}, "list of messages"),
     ({"messages": "Hi"}, "not valid JSON"),
     (FULL | {"system": "Be long."}, "system column and the system message differ"),
@@ -150,8 +153,21 @@ def test_a_bad_row_is_named_with_its_line_and_cause(load, row, cause):
 
 
 def test_a_mapped_column_that_is_missing_is_named(load):
-    with pytest.raises(UserError, match=r"data.columns.reasoning=cot is not among the columns 'messages'"):
-        load([ONE], columns={"reasoning": "cot"})
+    with pytest.raises(UserError, match=r"data.columns.prompt=q is not among the columns 'messages'"):
+        load([ONE], columns={"prompt": "q"})
+    with pytest.raises(UserError, match=r"data.columns.reasoning=cto is used by no row.*'cot'"):
+        load([ONE | {"cot": "R"}], columns={"reasoning": "cto"})
+
+
+def test_only_some_rows_need_a_mapped_optional_column(load):
+    rows = [ONE | {"cot": "R"}, ONE | {"cot": None}, ONE]
+    assert tokens(load(rows, columns={"reasoning": "cot"}).train) == tokens(load([THOUGHT, ONE, ONE]).train)
+
+
+def test_the_models_context_bounds_text_and_is_reported_for_chats(load, tiny_model):
+    short = tiny_model("llama_dynamic")
+    assert load([{"text": "word " * 20}], model=short).summary["longest"] == 16
+    assert any("model's context of 16 tokens" in line for line in load([ONE], model=short).describe())
 
 
 def test_unused_columns_are_reported(load):

@@ -63,7 +63,7 @@ class DataConfig(Section):
     eval_path: Paths = None
     eval_split: str | None = None
     eval_fraction: float = Field(default=0.0, ge=0, lt=1)
-    max_length: int = Field(default=4096, ge=2)
+    max_length: int = Field(default=16384, ge=2)
     max_dropped_fraction: float = Field(default=0.1, ge=0, le=1)
     skip_bad_rows: bool = False
     train_on: Literal["assistant", "last", "all"] = "assistant"

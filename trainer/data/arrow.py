@@ -20,7 +20,9 @@ def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
         else:
             batches = pa.ipc.open_stream(pa.OSFile(str(path)))
         for batch in batches:
-            yield from map(_restorer(pa.struct(batch.schema)), batch.to_pylist(maps_as_pydicts="strict"))
+            restore = _restorer(pa.struct(batch.schema))
+            for row in batch.to_pylist(maps_as_pydicts="strict"):
+                yield row | restore(row)  # an empty column stays, so that it can be named
     except (pa.ArrowException, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error} Check that the file is whole.") from None
 

@@ -22,18 +22,19 @@ CHUNK_CHARACTERS = 1 << 19
 
 class Builder:
     def __init__(self, model: Path, options: dict[str, Any], pairs: bool, max_length: int) -> None:
-        self.vocab_size, eos_ids = model_facts(model)
-        self.renderer = Renderer(load_tokenizer(model), RenderOptions(**options), eos_ids)
+        self.facts = model_facts(model)
+        self.renderer = Renderer(load_tokenizer(model), RenderOptions(**options), self.facts.eos_ids)
         self.pairs, self.max_length = pairs, max_length
 
     def build(self, source: Source, files: list[Path], folder: Path) -> None:
         renderer, layouts = self.renderer, Layouts(source.columns)
-        encoder = Encoder(renderer, layouts, self.pairs, self.max_length, self.vocab_size)
+        encoder = Encoder(renderer, layouts, self.pairs, self.max_length, self.facts)
         about = {
             "template": renderer.template,
             "stop_token_ids": renderer.stop_token_ids,
             "stop_strings": renderer.stop_strings,
             "default_thinking": renderer.default_thinking,
+            "context": self.facts.context,
         }
         write_store(folder, _progress(map_on_cores(encoder, _chunks(files, layouts, source.limit))), about)
 

@@ -3,7 +3,7 @@
 import functools
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from trainer.config.data import Columns
 from trainer.data.chat import BadRow
@@ -28,6 +28,7 @@ NAMES = {
     "completion_mask": ("completion_mask",),
     "assistant_masks": ("assistant_masks",),
 }
+OPTIONAL = {"tools", "system", "history", "input", "reasoning"}  # a row may lack these
 MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 
 Shape = Literal["pair", "tokens", "messages", "exchange", "text"]
@@ -55,11 +56,18 @@ class Layouts:
 
     def __init__(self, columns: Columns) -> None:
         self.named: dict[str, str] = columns.model_dump(exclude_none=True)
-        self.of = functools.lru_cache(maxsize=256)(self._recognise)
+        self._of = functools.lru_cache(maxsize=256)(self._recognise)
+
+    def of(self, row: dict[str, Any]) -> Layout:
+        """Null columns have no say, as files of mixed shapes are full of them, unless nothing else fits."""
+        try:
+            return self._of(tuple(name for name, value in row.items() if value is not None))
+        except BadRow:
+            return self._of(tuple(row))
 
     def is_header(self, cells: list[str]) -> bool:
         try:
-            self.of(tuple(cells))
+            self._of(tuple(cells))
         except BadRow:
             return False
         return True
@@ -89,7 +97,7 @@ class Layouts:
         found = {field: [name for name in free if _plain(name) in usual] for field, usual in NAMES.items()}
         for field, wanted in self.named.items():
             found[field] = [name for name in names if _plain(name) == _plain(wanted)]
-            if not found[field]:
+            if not found[field] and field not in OPTIONAL:
                 raise BadRow(f"data.columns.{field}={wanted} is not among the columns {_listed(names)}")
         return found
 

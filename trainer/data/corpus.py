@@ -54,7 +54,8 @@ def load_corpus(config: Config) -> Corpus:
         parts = []
         for source in sources:
             store = cache.open(source, evaluation)
-            _check(store, source, data)
+            _check_rows(store, source, data)
+            _check_lengths(store, source, data)
             parts.append(Part(source.label, source.weight, store, np.arange(len(store))))
         return Split(parts)
 
@@ -75,8 +76,7 @@ def load_corpus(config: Config) -> Corpus:
     return Corpus(train, held, digest(content, data.shuffle, data.group_by_prompt), summary, serving)
 
 
-def _check(store: Store, source: Source, data: DataConfig) -> None:
-    """Stop for what the user has not agreed to lose."""
+def _check_rows(store: Store, source: Source, data: DataConfig) -> None:
     rows, bad = store.counts["rows"], store.counts["bad_rows"]
     if not rows:
         raise UserError(f"{source.path} has no rows.")
@@ -86,6 +86,15 @@ def _check(store: Store, source: Source, data: DataConfig) -> None:
         advice = "" if bad == rows else "\nFix them, or leave them out with data.skip_bad_rows=true."
         listing = "".join(f"\n  {line}" for line in shown)
         raise UserError(f"{bad:,} of the {rows:,} rows in {source.path} cannot be used:{listing}{advice}")
+    for field, name in source.columns.model_dump(exclude_none=True).items():
+        if field not in store.about["fields"]:
+            raise UserError(
+                f"data.columns.{field}={name} is used by no row of {source.path}. Check the name. "
+                f"Columns not used: {', '.join(map(repr, store.about['unused_columns'])) or 'none'}."
+            )
+
+
+def _check_lengths(store: Store, source: Source, data: DataConfig) -> None:
     lost = np.sort(store.too_long, order="length")
     lost_targets = int(lost["targets"].sum())
     total = lost_targets + int(store.records["targets"].sum())

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from trainer.data.chat import BadRow, Chat
 from trainer.data.columns import Layouts
@@ -14,6 +15,9 @@ from trainer.data.render import Renderer, Turn, merge_turns
 from trainer.data.sample import Sample
 from trainer.data.shapes import Content, convert
 from trainer.data.store import ARRAYS, Block
+from trainer.data.tokenizer import ModelFacts
+
+Dropped = list[tuple[int, int]]  # the length and the targets of each over-long turn or pair
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Encoder:
     layouts: Layouts
     pairs: bool
     max_length: int
-    vocab_size: int
+    model: ModelFacts
 
     def __call__(self, chunk: Chunk) -> Block:
         block = Block({}, [], Counter(rows=len(chunk.rows)))
@@ -48,7 +52,7 @@ class Encoder:
         rendered = iter(self.renderer.render(chats))
         texts = iter(self.renderer.text([each for _, each in contents if isinstance(each, str)]))
         records: list[tuple[int, Draft]] = []
-        too_long: list[tuple[int, int]] = []
+        too_long: Dropped = []
         for line, content in contents:
             try:
                 if isinstance(content, list):
@@ -72,10 +76,11 @@ class Encoder:
         for line, raw in chunk.rows:
             try:
                 row = parse_row(raw)
-                layout = self.layouts.of(tuple(name for name, value in row.items() if value is not None))
+                layout = self.layouts.of(row)
                 self._check_objective(layout.shape == "pair")
                 contents.append((line, convert(row, layout, chunk.table)))
-                block.unused_columns.update(layout.unused)
+                block.fields.update(layout.columns)
+                block.unused_columns.update(name for name in layout.unused if row[name] is not None)
             except BadRow as error:
                 block.bad.append((chunk.file, line, str(error)))
         return contents
@@ -91,7 +96,7 @@ class Encoder:
                 "objective=dpo needs preference pairs, and the row has no chosen and rejected columns"
             )
 
-    def _chats(self, chat: Chat, sides: list[list[Turn] | BadRow], too_long: list[Any]) -> list[Draft]:
+    def _chats(self, chat: Chat, sides: list[list[Turn] | BadRow], too_long: Dropped) -> list[Draft]:
         turns: list[Turn] = []
         for side in sides:
             if isinstance(side, BadRow):
@@ -109,16 +114,17 @@ class Encoder:
         samples = [Sample(turn.tokens, turn.trained) for turn in kept] if self.pairs else merge_turns(kept)
         return [Draft(_prompt(chat), samples, [turn.thinking for turn in kept], len(turns) - len(kept))]
 
-    def _text(self, text: str, tokens: Any) -> list[Draft]:
+    def _text(self, text: str, tokens: NDArray[np.int32]) -> list[Draft]:
         """Pieces overlap by a token, so that every token but the text's first is a target once."""
         self._check_vocabulary(tokens)
         if len(tokens) < 2:
             raise BadRow("the text is too short to train on")
         prompt = xxhash.xxh3_64_intdigest(text.encode())
-        pieces = [tokens[at : at + self.max_length] for at in range(0, len(tokens) - 1, self.max_length - 1)]
+        size = min(self.max_length, self.model.context or self.max_length)
+        pieces = [tokens[at : at + size] for at in range(0, len(tokens) - 1, size - 1)]
         return [Draft(prompt, [Sample(piece, np.arange(len(piece)) > 0)]) for piece in pieces]
 
-    def _tokens(self, sample: Sample, too_long: list[Any]) -> list[Draft]:
+    def _tokens(self, sample: Sample, too_long: Dropped) -> list[Draft]:
         self._check_vocabulary(sample.tokens)
         if len(sample.tokens) > self.max_length:
             too_long.append((len(sample.tokens), _targets(sample)))
@@ -127,11 +133,11 @@ class Encoder:
         prompt = sample.tokens[:start] if start > 1 else sample.tokens
         return [Draft(xxhash.xxh3_64_intdigest(prompt.tobytes()), [sample])]
 
-    def _check_vocabulary(self, tokens: Any) -> None:
-        tokens = np.asarray(tokens, np.int32)
-        if tokens.view(np.uint32).max(initial=0) >= self.vocab_size:  # negative ids become large
-            token = tokens[(tokens < 0) | (tokens >= self.vocab_size)][0]
-            raise BadRow(f"the token id {token} is outside the model's vocabulary of {self.vocab_size:,}")
+    def _check_vocabulary(self, tokens: NDArray[np.int32]) -> None:
+        size = self.model.vocab_size
+        if tokens.view(np.uint32).max(initial=0) >= size:  # negative ids become large
+            token = tokens[(tokens < 0) | (tokens >= size)][0]
+            raise BadRow(f"the token id {token} is outside the model's vocabulary of {size:,}")
 
 
 def _targets(sample: Sample | Turn) -> int:
@@ -149,7 +155,7 @@ def _prompt(chat: Chat) -> int:
     return xxhash.xxh3_64_intdigest("\0".join(said).encode())
 
 
-def _arrays(file: int, records: list[tuple[int, Draft]], too_long: list[tuple[int, int]]) -> dict[str, Any]:
+def _arrays(file: int, records: list[tuple[int, Draft]], too_long: Dropped) -> dict[str, Any]:
     samples = [sample for _, draft in records for sample in draft.samples]
     columns: dict[str, Any] = {
         "tokens": np.concatenate([sample.tokens for sample in samples]) if samples else [],

@@ -127,7 +127,7 @@ def _refuse_binary(start: str, path: Path) -> None:
 
 
 def _json(text: IO[str], path: Path) -> Rows:
-    lines = ((number, line) for number, line in enumerate(iter(lambda: text.readline(MAX_ROW + 1), ""), 1))
+    lines = enumerate(iter(lambda: text.readline(MAX_ROW + 1), ""), 1)
     number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
     _refuse_binary(first, path)
     if file_format(path) == ".json" or first.lstrip().startswith("[") or first.strip() == "{":
@@ -139,7 +139,7 @@ def _json(text: IO[str], path: Path) -> Rows:
             yield number, BadRow(TOO_BIG)
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_ROW)
-        elif row := line.strip().removeprefix("\ufeff"):  # files that were joined keep their marks
+        elif row := line.strip().removeprefix("\ufeff").removesuffix(","):  # joined files keep their marks
             yield number, row
         number, line = number + 1, text.readline(MAX_ROW + 1)
 
@@ -186,7 +186,9 @@ def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
     lines = iter(lambda: text.readline(MAX_ROW + 1), "")
     top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     _refuse_binary("".join(top[:1]), path)
-    skipped, delimiter, header = _find_header(top, is_header)
+    skipped, delimiter, header = _find_header(
+        top, "\t,;|" if file_format(path) == ".tsv" else ",;\t|", is_header
+    )
     reader = csv.reader(
         itertools.chain(top[skipped:], lines),
         delimiter=delimiter,
@@ -209,12 +211,12 @@ def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
         ) from None
 
 
-def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], delimiters: str, is_header: IsHeader) -> tuple[int, str, list[str]]:
     """The header's line number, its delimiter and its cells."""
     candidates = [
         (number, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter), []))
         for number, line in enumerate(lines, 1)
-        for delimiter in ",;\t|"
+        for delimiter in delimiters
     ]
     known = [candidate for candidate in candidates if is_header(candidate[2])]
     # With no known header, the rows are reported with the columns of the first line that has several.

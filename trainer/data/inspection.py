@@ -60,10 +60,11 @@ def _histogram(split: Split) -> list[dict[str, int]]:
         taken = np.isin(np.arange(len(part.store)), part.rows)
         per_source.append(part.store.lengths[np.repeat(taken, part.store.records["samples"])])
     lengths = np.concatenate(per_source)
-    width = -(-int(lengths.max()) // BINS)
+    low = int(lengths.min())
+    width = (int(lengths.max()) - low) // BINS + 1
     return [
-        {"from": number * width + 1, "to": (number + 1) * width, "samples": int(count)}
-        for number, count in enumerate(np.bincount((lengths - 1) // width))
+        {"from": low + number * width, "to": low + (number + 1) * width - 1, "samples": int(count)}
+        for number, count in enumerate(np.bincount((lengths - low) // width))
     ]
 
 

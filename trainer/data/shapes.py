@@ -12,6 +12,10 @@ from trainer.data.files import Number, parse_json
 from trainer.data.sample import Sample
 
 IGNORED_LABEL = -100
+# Every turn is rendered with its history, so the work grows with the square of a chat's length.
+MAX_MESSAGES = 4000
+MAX_AREA = 2_000_000_000
+
 Message = dict[str, Any]
 Fields = dict[str, Any]
 # One chat, or a pair's chosen and rejected ones; plain text; or the user's own tokens.
@@ -56,7 +60,12 @@ def _chat(messages: list[Message], fields: Fields) -> Chat:
             messages = [system, *messages]
         elif messages[0].get("content") != system["content"]:
             raise BadRow("the system column and the system message differ; keep one")
-    return parse_chat(messages, fields.get("tools"), fields.get("template_args"))
+    if len(messages) > MAX_MESSAGES:
+        raise BadRow(f"the chat has more than the limit of {MAX_MESSAGES:,} messages; split it")
+    chat = parse_chat(messages, fields.get("tools"), fields.get("template_args"))
+    if len(messages) * sum(len(message.content) for message in chat.messages) > MAX_AREA:
+        raise BadRow(f"the chat's messages times its characters exceed the limit of {MAX_AREA:,}; split it")
+    return chat
 
 
 def _context(fields: Fields) -> list[Message]:

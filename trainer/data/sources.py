@@ -78,14 +78,22 @@ def _folder_files(folder: Path, source: Source, evaluation: bool) -> list[Path]:
         shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
         return [folder / shard["filename"] for shard in shards]
     files = _data_files(glob.glob(f"{glob.escape(str(folder))}/**", recursive=True))
+    card = folder / "README.md"
+    has_card = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE)
     has_splits = any(HELD_OUT.search(str(file.relative_to(folder))) for file in files)
-    if not files or not (source.subset or source.split or has_splits or (folder / "README.md").exists()):
+    if not files or not (source.subset or source.split or has_card or has_splits):
         return files
     # Laid out like a hub repository. Reading all of it would train on its test set.
-    chosen = [Path(name) for name in _split_files(str(folder.absolute()), source, evaluation)]
-    if len(chosen) < len(files):
-        log.info("Reading %d of the %d files in %s, as one split.", len(chosen), len(files), folder)
-    return [_readable(file) for file in chosen]
+    splits = _splits(str(folder.absolute()), source)
+    placed = {Path(name).resolve() for names in splits.values() for name in names}
+    if not has_card and (stray := [file for file in files if file.resolve() not in placed]):
+        raise UserError(
+            f"Some files in {folder} are named like held-out data, and {stray[0]} is in no split. "
+            f"Name the files to read with a glob, such as '{folder}/*.jsonl', or with a list."
+        )
+    chosen = _choose_split(splits, source, evaluation)
+    log.info("Reading one split of %s: %d of its %d files.", folder, len(chosen), len(files))
+    return [_readable(Path(name)) for name in chosen]
 
 
 def _hub_files(repo: Repo, source: Source, evaluation: bool) -> list[Path]:
@@ -94,7 +102,7 @@ def _hub_files(repo: Repo, source: Source, evaluation: bool) -> list[Path]:
     note = repo.cache_dir / "splits" / f"{key}.json"
     if (names := read_note(note)) is None:
         with repo.online(f"its split '{source.split}'" if source.split else "its files"):
-            urls = _split_files(repo.id, source, evaluation, commit)
+            urls = _choose_split(_splits(repo.id, source, commit), source, evaluation)
         names = [str(_readable(Path(url.partition(f"@{commit}/")[2]))) for url in urls]
         if source.limit:
             names = _enough_files(repo, names, source.limit)
@@ -117,8 +125,8 @@ def _enough_files(repo: Repo, names: list[str], limit: int) -> list[str]:
     return names
 
 
-def _split_files(path: str, source: Source, evaluation: bool, commit: str | None = None) -> list[str]:
-    """The files that `datasets` would load. Only it knows how cards and file names define splits."""
+def _splits(path: str, source: Source, commit: str | None = None) -> dict[str, list[str]]:
+    """Each split's files. Only `datasets` knows how cards and file names define splits."""
     import datasets
 
     datasets.config.USE_PARQUET_EXPORT = False  # a second service, asked only for statistics
@@ -130,8 +138,7 @@ def _split_files(path: str, source: Source, evaluation: bool, commit: str | None
             f"Cannot list the splits of {source.path}: {reason} "
             "Choose a subset with data.subset, or name the files with a glob."
         ) from None
-    splits = {str(name): list(files) for name, files in builder.config.data_files.items()}
-    return _choose_split(splits, source, evaluation)
+    return {str(name): list(files) for name, files in builder.config.data_files.items()}
 
 
 def _choose_split(splits: dict[str, T], source: Source, evaluation: bool) -> T:

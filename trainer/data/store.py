@@ -46,11 +46,13 @@ class Block:
     arrays: dict[str, NDArray[Any]]
     bad: list[tuple[int, int, str]]  # file, line, cause
     counts: Counter[str]  # "rows", "bad_rows", "too_long_rows"
+    fields: set[str] = field(default_factory=set)  # those that some row has
     unused_columns: set[str] = field(default_factory=set)
 
 
 def write_store(folder: Path, blocks: Iterable[Block], about: dict[str, Any]) -> None:
     counts: Counter[str] = Counter()
+    fields: set[str] = set()
     unused: set[str] = set()
     hashes = {name: xxhash.xxh3_128() for name in CONTENT}
     with ExitStack() as stack:
@@ -62,10 +64,11 @@ def write_store(folder: Path, blocks: Iterable[Block], about: dict[str, Any]) ->
                     hashes[name].update(data)
             files["bad"].writelines(f"{json.dumps(row)}\n".encode() for row in block.bad)
             counts += block.counts
+            fields |= block.fields
             unused.update(block.unused_columns if len(unused) < 20 else ())
         content = [each.hexdigest() for each in hashes.values()]
-        about = about | {"counts": counts, "unused_columns": sorted(unused), "content": content}
-        files["about"].write(json.dumps(about).encode())
+        columns = {"fields": sorted(fields), "unused_columns": sorted(unused)}
+        files["about"].write(json.dumps(about | columns | {"counts": counts, "content": content}).encode())
         for file in files.values():  # on the disk before the folder gets its name
             file.flush()
             os.fsync(file.fileno())

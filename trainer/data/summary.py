@@ -29,6 +29,7 @@ def summarize(train: Split, held: Split, stores: list[Store], data: DataConfig) 
         "dropped": dropped,
         "skipped_rows": list(itertools.islice(skipped, SKIPPED_ROWS_SHOWN)),
         "max_length": data.max_length,
+        "model_context": stores[0].about["context"],
         "longest_dropped": max(int(store.too_long["length"].max(initial=0)) for store in stores),
         "turns": {mode: int(train.column(mode).sum()) for mode in ("thinking_on", "thinking_off")},
         "default_thinking": stores[0].about["default_thinking"],
@@ -57,6 +58,11 @@ def describe(summary: dict[str, Any]) -> list[str]:
         lines.append(f"Evaluation data: {sizes.format(**summary['eval'])}.")
     if count := summary["leaked_eval_records"]:
         lines.append(f"{count:,} evaluation records have a prompt that is also in the training data.")
+    if summary["model_context"] and summary["longest"] > summary["model_context"]:
+        lines.append(
+            f"Some samples are longer than the model's context of {summary['model_context']:,} tokens. "
+            "Lower data.max_length to drop them."
+        )
     if names := summary["unused_columns"]:
         lines.append(f"Columns not used: {', '.join(map(repr, names))}.")
     return lines + _thinking(summary) + _losses(summary)

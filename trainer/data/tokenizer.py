@@ -10,6 +10,7 @@ from trainer.errors import UserError
 class ModelFacts(NamedTuple):
     vocab_size: int
     eos_ids: list[int]
+    context: int | None  # the length that it was made for
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -34,4 +35,5 @@ def model_facts(folder: Path) -> ModelFacts:
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the config in {folder}: {' '.join(str(error).split())}") from None
     eos = getattr(config, "eos_token_id", None) if eos is None else eos
-    return ModelFacts(config.vocab_size, [eos] if isinstance(eos, int) else list(eos or []))
+    eos_ids = [eos] if isinstance(eos, int) else list(eos or [])
+    return ModelFacts(config.vocab_size, eos_ids, getattr(config, "max_position_embeddings", None))
