@@ -75,7 +75,13 @@ def _message(raw: object) -> Message:
     # Columnar files give every message every key, with null where it had none.
     fields = {str(key).strip().lower(): value for key, value in raw.items() if value not in _EMPTY}
     role = _role(fields.get("role"))
-    content, thought = _content(fields.get("content", fields.get("refusal")), role)
+    # An empty list or object is a result, when a tool returns it.
+    given = (
+        raw["content"]
+        if role == "tool" and "content" in raw
+        else fields.get("content", fields.get("refusal"))
+    )
+    content, thought = _content(given, role)
     if "content" in fields and "refusal" in fields:
         raise BadRow("it has both `content` and `refusal`; keep one")
     reasoning = _reasoning(fields, thought)
@@ -106,7 +112,7 @@ def _content(value: object, role: str) -> tuple[str, str]:
     if not isinstance(value, list | dict):
         return _text(value, "content"), ""
     parts = value if isinstance(value, list) else [value]
-    if role == "tool" and not (isinstance(value, list) and all(map(_is_part, parts))):
+    if role == "tool" and not (isinstance(value, list) and any(map(_is_part, parts))):
         return json.dumps(value, ensure_ascii=False, default=str), ""  # a tool's structured result
     texts, thoughts = zip(*map(_part, parts), strict=True)
     return "".join(texts), "".join(thoughts)
@@ -114,7 +120,9 @@ def _content(value: object, role: str) -> tuple[str, str]:
 
 def _is_part(value: object) -> bool:
     kind = value.get("type") if isinstance(value, dict) else None
-    return isinstance(kind, str) and (kind.endswith("text") or bool(_MEDIA.search(kind)) and kind != "file")
+    return isinstance(kind, str) and bool(
+        re.fullmatch(r"(input_|output_)?(text|image|audio|video)(_url)?", kind)
+    )
 
 
 def _part(part: object) -> tuple[str, str]:
@@ -161,7 +169,7 @@ def _reasoning(fields: dict[str, Any], thought: str) -> str:
 
 
 def _split_thinking(reasoning: str, content: str) -> tuple[str, str]:
-    """Move inline reasoning out of a reply. Beside a reasoning field, a tag further on is the reply's text."""
+    """Move inline reasoning out of a reply. Beside a reasoning field, a later tag is just text."""
     opened = content.lstrip().startswith(OPEN)
     if reasoning and not opened:
         return reasoning, content.lstrip()

@@ -6,6 +6,7 @@ tokenized once however many turns repeat it.
 """
 
 import re
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.chat import BadRow
+from trainer.data.render.words import WordCache, breaks_at_words
 
 # A private-use character, which merges with nothing: text after it is not at the start of a string.
 _FILLER = "\U000f0000"
@@ -37,15 +39,21 @@ class Encoder:
         self.cuts = re.compile(f"({any_of(t.content for t in used if _always_splits(t, contents))})")
         self._endings = {token.content: token.rstrip for token in used}
         self._lengths: dict[str, int] = {"": 0}
-        alone, filler, after = self.encode(["a", _FILLER, _FILLER + "a"])
+        alone, filler, after = self._whole(["a", _FILLER, _FILLER + "a"])
         self._marks_start = alone != after[len(filler) :]
+        self._packed = WordCache(self._whole) if breaks_at_words(self._backend) else self._whole
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[NDArray[np.int32]]:
+        """Read-only tokens for each text, with no special tokens added."""
+        return [np.frombuffer(packed, np.int32) for packed in self._packed(texts)]
+
+    def _whole(self, texts: list[str]) -> list[bytes]:
         # A tokenizer's file, or its last call through Transformers, may have left these on.
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = False
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [array("i", encoding.ids).tobytes() for encoding in encodings]
 
     def anchor(self, before: str) -> tuple[str, int]:
         """What to put in front of a text that continues `before`, and the tokens that this takes.
@@ -107,7 +115,7 @@ class Batch:
         return place
 
     def run(self) -> None:
-        self._tokens = [np.array(ids, np.int32) for ids in self._encoder.encode(list(self._places))]
+        self._tokens = self._encoder.encode(list(self._places))
 
     def arrays(self, span: Span) -> list[NDArray[np.int32]]:
         return [self._tokens[place][skip:] if skip else self._tokens[place] for place, skip in span]

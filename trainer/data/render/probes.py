@@ -1,8 +1,8 @@
 """What a template does, learnt by rendering made-up chats whose every text is a unique marker."""
 
-import os
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,11 @@ MARKER = re.compile(r"zq\w+?qz")
 
 def marker(name: object) -> str:
     return f"zq{name}qz"
+
+
+def shared(first: Sequence[str], second: Sequence[str]) -> int:
+    """The length of a common prefix."""
+    return sum(itertools.takewhile(bool, map(str.__eq__, first, second)))
 
 
 def marked_calls(count: int, tag: object = "") -> tuple[ToolCall, ...]:
@@ -33,6 +38,13 @@ CALL = Message("assistant", "", tool_calls=marked_calls(1))
 RESULT = Message(
     "tool", marker("result"), extra={"tool_call_id": "call00000", "name": CALL.tool_calls[0].name}
 )
+
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+TOOL: Json = {
+    "type": "function",
+    "function": {"name": marker("tool"), "description": "A tool.", "parameters": _PARAMETERS},
+}
 
 
 class Switch(NamedTuple):
@@ -56,6 +68,7 @@ class Prober:
 
     def __init__(self, template: Template, args: Json, added: Iterable[str], eos: Iterable[str]) -> None:
         self.template, self._args, self._eos = template, args, set(eos)
+        self._tools = self._accepted_tools()
         self._choose_forms()
         self.switch, self.default_thinking = self._find_switch()
         chats = [QUESTION, ANSWER], [QUESTION, ANSWER, FOLLOW_UP], [QUESTION, CALL], [QUESTION, CALL, RESULT]
@@ -71,27 +84,34 @@ class Prober:
             self.stops + self._added.findall(self._between([QUESTION, ANSWER, FOLLOW_UP]))[:1]
         )
 
-    def args(self, thinking: bool) -> Json:
-        """The template arguments for a mode."""
-        if self.switch is None:
-            return self._args
-        return {self.switch.name: self.switch.on if thinking else self.switch.off, **self._args}
+    def args(self, thinking: bool, own: Json | None = None) -> Json:
+        """The template arguments for a mode, with a row's own."""
+        args = self._args | (own or {})
+        if self.switch:
+            args[self.switch.name] = self.switch.on if thinking else self.switch.off
+        return args
 
     def render(self, messages: list[Message], prompt: bool, args: Json | None = None) -> str:
         converted = [self.template.message(message) for message in messages]
-        return self.template.render(converted, None, self._args if args is None else args, prompt)
+        return self.template.render(
+            converted, self.tools_for(messages), self._args if args is None else args, prompt
+        )
+
+    def tools_for(self, messages: list[Message]) -> list[Json] | None:
+        """Some templates write calls only when there are tools."""
+        return self._tools if any(message.tool_calls for message in messages) else None
 
     def unwritten_prompt(self, thinking: bool) -> str:
         """The end of the generation prompt that a finished turn lacks, such as R1-Distill's `<think>`."""
         prompt = self._try([QUESTION], True, self.args(thinking)).partition(QUESTION.content)[2]
         finished = self._try([QUESTION, ANSWER], False, self.args(thinking)).partition(QUESTION.content)[2]
         units = [re.findall(r"<[^<>]*>|.", text, re.DOTALL) for text in (prompt, finished)]
-        return "".join(units[0][len(os.path.commonprefix(units)) :])
+        return "".join(units[0][shared(*units) :])
 
     def generation_prompt(self, thinking: bool) -> str:
         """What `add_generation_prompt` appends after a user's message."""
         texts = [self._try([QUESTION], prompt, self.args(thinking)) for prompt in (True, False)]
-        return texts[0][len(os.path.commonprefix(texts)) :]
+        return texts[0][shared(*texts) :]
 
     def _try(self, messages: list[Message], prompt: bool = False, args: Json | None = None) -> str:
         try:
@@ -107,6 +127,13 @@ class Prober:
         """What the template writes between a reply's last marker and the next message."""
         before, found, _ = self._try(messages, True).partition(messages[-1].content)
         return MARKER.split(before)[-1] if found else ""
+
+    def _accepted_tools(self) -> list[Json] | None:
+        try:
+            self.template.render([self.template.message(QUESTION)], [TOOL], self._args, prompt=True)
+        except Refusal:
+            return None
+        return [TOOL]
 
     def _choose_forms(self) -> None:
         self.template.content_as_parts = ANSWER.content not in self._try([QUESTION, ANSWER])
@@ -130,8 +157,10 @@ class Prober:
             on, off = (
                 self._try([QUESTION], True, {**others, switch.name: v}) for v in (switch.on, switch.off)
             )
-            # gpt-oss prints any effort that it is given, so "none" is a mode only where it is the default.
-            if on and off and on != off and (switch.name != "reasoning_effort" or off == default):
+            # An unknown effort is printed as given (gpt-oss) or taken for the default (GLM). So "none"
+            # is a mode only where the template prints it by default.
+            known = switch.name != "reasoning_effort" or (off == default and switch.off in off)
+            if on and off and on != off and known:
                 return switch, default != off
         return None, None
 
@@ -144,8 +173,8 @@ class Prober:
             tokens = tokens[:1]  # the rest is a generation prompt, which this template always appends
         if not tokens:
             raise UserError(
-                f"The chat template ends a reply with {ending!r}, which holds no special token of this tokenizer, "
-                "so the model could not learn to stop. Give a template that ends replies with "
+                f"The chat template ends a reply with {ending!r}, which holds no special token of this "
+                "tokenizer, so the model could not learn to stop. Give a template that ends replies with "
                 "{{ eos_token }} as data.chat_template, or set data.renderer=role_colon."
             )
         return ([token for token in tokens if token in self._eos] or tokens)[-1]

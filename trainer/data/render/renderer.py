@@ -59,6 +59,8 @@ class Renderer:
 
     def text(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
         """Plain documents, each with one BOS if the tokenizer adds one, and one EOS."""
+        if not texts:
+            return []
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
         if eos is None and not self._eos_ids:
             raise UserError(
@@ -68,10 +70,11 @@ class Renderer:
         end = [self._eos_ids[0] if eos is None else eos]
         for text in texts:
             check_unicode(text)
-        return [
-            np.array(start * (ids[:1] != start) + ids + end * (ids[-1:] != end), np.int32)
-            for ids in self._encoder.encode(list(texts))
-        ]
+        documents = []
+        for ids in self._encoder.encode(list(texts)):
+            head, tail = start * (ids[:1].tolist() != start), end * (ids[-1:].tolist() != end)
+            documents.append(np.concatenate([np.array(head, np.int32), ids, np.array(tail, np.int32)]))
+        return documents
 
     def _turns(self, batch: Batch, drafts: list[_Queued]) -> list[Turn]:
         turns = []

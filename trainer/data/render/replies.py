@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from trainer.data.chat import CLOSE, OPEN, BadRow, Message
-from trainer.data.render.probes import ANSWER, QUESTION, Prober, marked_calls, marker
+from trainer.data.render.probes import ANSWER, MARKER, QUESTION, Prober, marked_calls, marker
 from trainer.data.render.template import Json
 
 # How reasoning reaches the target: in the message's field, in think tags in its content, or written by us.
@@ -24,9 +24,10 @@ class Prompt(NamedTuple):
 
 def inline(message: Message) -> str:
     """A reply with its reasoning in think tags."""
-    return (
-        f"{OPEN}\n{message.reasoning}\n{CLOSE}\n\n{message.content}" if message.reasoning else message.content
-    )
+    if not message.reasoning:
+        return message.content
+    thought = f"{OPEN}\n{message.reasoning}\n{CLOSE}"
+    return f"{thought}\n\n{message.content}" if message.content else thought
 
 
 class Replies:
@@ -58,12 +59,15 @@ class Replies:
             carriers += ["inline", "written"]
         elif reasons and not isinstance(usual := self._carrier(True, True, 0, thinking), BadRow):
             carriers.append(usual)  # think tags would be foreign to a template that has its own form
+        stub = self._stub(self._prober.tools_for([probe]), self._prober.args(thinking), thinking)
         errors = []
         for carrier in carriers:
             try:
-                text, _ = self._write(self._stub(None, self._prober.args(thinking), thinking), probe, carrier)
+                text, _ = self._write(stub, probe, carrier)
                 if any(call.arguments["key"] not in text for call in probe.tool_calls):
                     raise BadRow("the chat template drops the arguments of its tool_calls")
+                if reasons and MARKER.findall(text)[0] != probe.reasoning:
+                    raise BadRow("the chat template would put its reasoning after its tool_calls")
                 return carrier
             except BadRow as error:
                 errors.append(error)

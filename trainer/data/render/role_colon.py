@@ -14,7 +14,9 @@ _MARKER = "User:"
 _STOP = "\n\n" + _MARKER
 _TEMPLATE = (
     "{{ bos_token or '' }}"
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}{{ '\\n\\n' }}{% endfor %}"
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}: {{ message.content }}{{ '\\n\\n' }}"
+    "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 
@@ -27,8 +29,8 @@ class RoleColon:
     def __init__(self, tokenizer: Any, options: RenderOptions) -> None:
         if options.chat_template is not None or options.template_args:
             raise UserError(
-                "data.renderer=role_colon uses no template. Remove data.chat_template and data.template_args, "
-                "or set data.renderer=chat_template."
+                "data.renderer=role_colon uses no template. Remove data.chat_template and "
+                "data.template_args, or set data.renderer=chat_template."
             )
         self._options = options
         self._start = [tokenizer.bos_token] if tokenizer.bos_token else []

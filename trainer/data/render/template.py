@@ -2,9 +2,11 @@
 
 import datetime
 import json
+from types import BuiltinMethodType
 from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError, nodes
+from jinja2.runtime import Context, Macro
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from trainer.data.chat import REASONING_FIELDS, RESERVED_ARGS, BadRow, Message
@@ -97,7 +99,8 @@ def _source(tokenizer: Any, options: RenderOptions) -> str:
 def _environment() -> Environment:
     """Our own copy of Transformers' sandbox, with the same rules but quicker to apply them."""
     environment = _compile_jinja_template("").environment.overlay()
-    checked_getattr, is_safe = environment.getattr, environment.is_safe_attribute
+    checked_getattr, checked_call = environment.getattr, environment.call
+    is_safe = environment.is_safe_attribute
     verdicts: dict[tuple[type, str], bool] = {}
 
     def get_attribute(obj: Any, name: str) -> Any:
@@ -111,5 +114,15 @@ def _environment() -> Environment:
             verdicts[key] = is_safe(obj, name, value)
         return verdicts[key]
 
-    environment.getattr, environment.is_safe_attribute = get_attribute, is_safe_attribute
+    def call(context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The sandbox allows every macro, and every string method that it let the template reach.
+        kind = type(function)
+        if kind is not Macro and not (kind is BuiltinMethodType and type(function.__self__) is str):
+            return checked_call(context, function, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return function(context.eval_ctx, *args, **kwargs) if kind is Macro else function(*args, **kwargs)
+
+    environment.getattr, environment.call = get_attribute, call
+    environment.is_safe_attribute = is_safe_attribute
     return environment

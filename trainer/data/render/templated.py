@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from trainer.data.chat import BadRow, Chat, Message
 from trainer.data.render.encoder import any_of
 from trainer.data.render.options import RenderOptions, thinking_mode
-from trainer.data.render.probes import MARKER, Prober, marked_calls, marker
+from trainer.data.render.probes import MARKER, TOOL, Prober, marked_calls, marker, shared
 from trainer.data.render.replies import Prompt, Replies
 from trainer.data.render.template import Json, Template, with_defaults
 from trainer.data.render.turns import Draft
@@ -33,7 +32,10 @@ class Templated:
         self._replies = Replies(self._prober)
         self._any_stop = re.compile(any_of([*self._prober.stops, *eos]))
         self._lost = functools.lru_cache(1024)(self._find_lost)
-        self._forced = self._asked(options.template_args, options.forced_thinking)
+        try:
+            self._forced = self._asked(options.template_args, options.forced_thinking)
+        except BadRow as error:
+            raise UserError(f"data.template_args: {error}.") from None
         if options.forced_thinking not in (None, self._forced):
             raise UserError(f"data.template_args contradicts data.thinking={options.thinking}. Remove one.")
         self.sample = self._prober.sample
@@ -70,10 +72,16 @@ class Templated:
     def _asked(self, args: Json, otherwise: bool | None) -> bool | None:
         """The mode that template arguments ask for."""
         switch = self._prober.switch
-        return args[switch.name] != switch.off if switch and switch.name in args else otherwise
+        if switch is None or switch.name not in args:
+            return otherwise
+        if (value := args[switch.name]) not in (switch.on, switch.off):
+            raise BadRow(
+                f"the template argument {switch.name} is {value!r}; use {switch.on!r} or {switch.off!r}"
+            )
+        return value == switch.on
 
     def _prompt(self, chat: Chat, messages: list[Json], thinking: bool, generate: bool = True) -> Prompt:
-        args = self._prober.args(thinking) | chat.template_args
+        args = self._prober.args(thinking, chat.template_args)
         return Prompt(
             self._template.render(messages, chat.tools, args, generate), messages, chat.tools, args, thinking
         )
@@ -87,7 +95,10 @@ class Templated:
         try:
             return self._replies.target(prompt, message)
         except BadRow as error:
-            raise BadRow(f"message {index + 1} ({_describe(message)}): {error}; {_REMEDY}") from None
+            where = _describe(message)
+            if not message.tool_calls and prompt.messages[-1]["role"] == "tool":
+                where += ", after tool_calls"
+            raise BadRow(f"message {index + 1} ({where}): {error}; {_REMEDY}") from None
 
     def _seen(self, chat: Chat, prompt: Prompt, previous: int | None, generate: bool = True) -> list[str]:
         """The context up to the end of the previous reply, in whatever form the template now gives that."""
@@ -100,7 +111,7 @@ class Templated:
                 Message(following.role, marker("new"), extra=following.extra)
             )
             marked = self._template.render(messages, prompt.tools, prompt.args, generate)
-            before = os.path.commonprefix([before, marked.partition(marker("new"))[0]])
+            before = before[: shared(before, marked.partition(marker("new"))[0])]
         ends = [before.rfind(stop) + len(stop) for stop in self._prober.history_stops if stop in before]
         return [before[: max(ends, default=len(before))]]
 
@@ -119,7 +130,7 @@ class Templated:
 
         An earlier reply's reasoning and text are not looked for: templates drop them on purpose.
         """
-        tools = [{"type": "function", "function": _marked_tool()}] if has_tools else None
+        tools = [TOOL] if has_tools else None
         wanted = {marker("tool"): "`tools`"} if has_tools else {}
         messages, calls = [], iter(marked_calls(0))
         for index, (role, speaks, count) in enumerate(outline):
@@ -143,12 +154,6 @@ class Templated:
             if not wanted:
                 return None
         return next(iter(wanted.values()))
-
-
-def _marked_tool() -> Json:
-    properties = {"key": {"type": "string", "description": "A key."}}
-    parameters = {"type": "object", "properties": properties, "required": ["key"]}
-    return {"name": marker("tool"), "description": "A tool.", "parameters": parameters}
 
 
 def _describe(message: Message) -> str:
