@@ -102,7 +102,10 @@ def turns(args: argparse.Namespace, model: Path, work: Path) -> None:
             for role in ("user", "assistant")
         ]
         data = work / f"{count}.jsonl"
-        data.write_text(f"{json.dumps({'messages': messages})}\n" * (args.rows or [100])[0])
+        with data.open("w") as file:
+            for row in range((args.rows or [100])[0]):
+                numbered = [each | {"content": f"{row}. {each['content']}"} for each in messages]
+                print(json.dumps({"messages": numbered}), file=file)
         measure(f"chats of {count} turns", "espalier", model, data, work / "cache", "data.max_length=131072")
 
 
