@@ -64,7 +64,7 @@ class OptimConfig(Section):
     weight_decay: NonNegativeFloat = 0.0
     warmup_steps: NonNegativeInt = 0
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    decay_fraction: float = Field(0.1, gt=0, le=1)
+    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
     max_grad_norm: PositiveFloat | None = 1.0
 
 
@@ -126,22 +126,17 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         engine, offload = self.parallel.name, self.parallel.offload
-        if offload != "none" and engine == "ddp":
+        if offload == "all" and engine in ("ddp", "zero1", "zero2"):
+            nearest = "fsdp" if engine == "ddp" else "zero3"
             raise ValueError(
-                "parallel=ddp cannot offload. Use parallel=zero1 with parallel.offload=optimizer"
-            )
-        if offload == "all" and engine in ("zero1", "zero2"):
-            raise ValueError(
-                f"parallel={engine} cannot offload weights. Use parallel.offload=optimizer or parallel=zero3"
+                f"parallel={engine} cannot offload weights. Use parallel.offload=optimizer or parallel={nearest}"
             )
         return self
 
     @property
     def model_path(self) -> str:
         if self.model.path is None:
-            raise UserError(
-                "model.path is not set. Give a hub id or a folder, or choose an experiment with +exp=NAME."
-            )
+            raise UserError("model.path is not set. Give a hub id or a folder, or choose an experiment with +exp=NAME.")
         return self.model.path
 
     @property

@@ -1,0 +1,19 @@
+"""`trainer train`"""
+
+from typing import TYPE_CHECKING
+
+from trainer.cli.ranks import run_on_ranks
+from trainer.config import Config
+
+if TYPE_CHECKING:
+    from trainer.distributed import Job
+
+
+def main(argv: list[str]) -> None:
+    run_on_ranks("train", argv, _train)
+
+
+def _train(config: Config, job: "Job") -> None:
+    from trainer.loop import train
+
+    train(config, job)

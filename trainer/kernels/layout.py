@@ -1,0 +1,192 @@
+"""A forest's shape, in the forms that the kernels take."""
+
+import itertools
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int64]
+
+# Forking from the recurrent state costs a round of kernel launches; replaying fewer rows than this is cheaper.
+FORK_ROWS = {"cuda": 4096, "cpu": 256}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The implementation of each operation."""
+
+    attention: str = "reference"
+    delta: str = "reference"
+
+
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Copy to the device without waiting for its queue."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+class Bounds:
+    """Where sequences laid end to end start and stop."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths = lengths
+        self.longest = max(lengths)
+        offsets = np.cumsum([0, *lengths], dtype=np.int32)
+        self.spans = list(itertools.pairwise(offsets.tolist()))
+        self.host = torch.from_numpy(offsets)
+        self.device = upload(offsets, device)
+
+
+class Runs:
+    """Paths laid end to end: each is some rows of history, then `new` rows."""
+
+    def __init__(self, paths: list[Ints], new: list[int], nodes: int, device: torch.device) -> None:
+        self.bounds = Bounds([len(path) for path in paths], device)
+        self.new = Bounds(new, device)
+        self._rows = self._kept = None
+        rows = np.concatenate(paths)
+        self.nodes = np.concatenate([path[-n:] for path, n in zip(paths, new, strict=True)])
+        if len(rows) > len(self.nodes):
+            kept = [np.arange(stop - n, stop) for (_, stop), n in zip(self.bounds.spans, new, strict=True)]
+            self._kept = upload(np.concatenate(kept), device)
+        if not len(rows) == len(self.nodes) == nodes:
+            self._rows = upload(rows, device)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[nodes, ...] -> [rows, ...]"""
+        return x if self._rows is None else _Gather.apply(x, self)
+
+    def scatter(self, x: Tensor, nodes: int) -> Tensor:
+        """The transpose of `gather`, summed in fp32: a shared prefix may have hundreds of terms."""
+        if self._rows is None:
+            return x
+        total = x.new_zeros((nodes, *x.shape[1:]), dtype=torch.float32)
+        return total.index_add_(0, self._rows, x.float()).to(x.dtype)
+
+    def keep_new(self, x: Tensor) -> Tensor:
+        """[rows, ...] -> [new rows, ...]"""
+        return x if self._kept is None else x.index_select(0, self._kept)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, runs: Runs) -> Tensor:
+        ctx.runs, ctx.nodes = runs, len(x)
+        assert runs._rows is not None
+        return x.index_select(0, runs._rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.runs.scatter(grad, ctx.nodes), None
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Runs of a recurrence that can go together. `sources`: [runs], each one's start among the last wave's."""
+
+    runs: Runs
+    sources: Tensor | None
+
+
+class Layout:
+    """Compiled code sees a layout only as `handle`, so its graph does not depend on the forest's shape."""
+
+    _live: ClassVar["weakref.WeakValueDictionary[int, Layout]"] = weakref.WeakValueDictionary()
+    _ids = itertools.count()
+
+    def __init__(self, parents: Ints, device: torch.device, kernels: Kernels) -> None:
+        """parents: [nodes], in depth-first order; -1 at a root."""
+        self.parents, self.device, self.kernels = parents, device, kernels
+        self.size = len(parents)
+        self._runs: dict[int | None, Runs] = {}
+        number = next(self._ids)
+        self._live[number] = self
+        self.handle = torch.tensor(number, device="cpu")
+
+    @classmethod
+    def of(cls, handle: Tensor) -> "Layout":
+        return cls._live[int(handle)]
+
+    @cached_property
+    def _starts(self) -> Ints:
+        """The nodes that do not continue the node before them."""
+        return np.flatnonzero((self.parents != np.arange(self.size) - 1) | (self.parents < 0))
+
+    def _paths(self, starts: Ints) -> list[Ints]:
+        """Cut the nodes at `starts`, and give each stretch's path from its root."""
+        paths: list[Ints] = []
+        for start, stop in itertools.pairwise([*starts, self.size]):
+            parent = self.parents[start]
+            history = starts[:0] if parent < 0 else paths[starts.searchsorted(parent, "right") - 1]
+            paths.append(np.concatenate([history[: history.searchsorted(parent, "right")], np.arange(start, stop)]))
+        return paths
+
+    def runs(self, history: int | None) -> Runs:
+        """Every node once as a new row, in order, after at most `history` of its branch's ancestors."""
+        if history not in self._runs:
+            new = np.diff(self._starts, append=self.size).tolist()
+            paths = self._paths(self._starts)
+            if history is not None:
+                paths = [path[-(n + history) :] for path, n in zip(paths, new, strict=True)]
+            self._runs[history] = Runs(paths, new, self.size, self.device)
+        return self._runs[history]
+
+    @cached_property
+    def chains(self) -> list[tuple[int, int, int]]:
+        """(start, stop, end) for each stretch without a fork: nodes stop..end descend from all of it."""
+        starts = np.union1d(self._starts, self.parents[self._starts] + 1)
+        stops = [*starts[1:].tolist(), self.size]
+        ends = stops.copy()
+        above = starts.searchsorted(self.parents[starts], "right") - 1
+        for chain in reversed(range(len(starts))):
+            if above[chain] >= 0:
+                ends[above[chain]] = max(ends[above[chain]], ends[chain])
+        return list(zip(starts.tolist(), stops, ends, strict=True))
+
+    @cached_property
+    def waves(self) -> tuple[list[Wave], Tensor | None]:
+        """A recurrence's schedule, and the order that puts its new rows back into node order.
+
+        Branches start from the state saved at a fork where that saves enough rows, and replay their
+        history from the last such fork otherwise.
+        """
+        forks = self._state_forks()
+        starts = np.union1d(self._starts, forks + 1)
+        members: list[list[tuple[Ints, int, int]]] = []
+        place = {}  # last node of a run -> its index in its wave
+        for start, path in zip(starts, self._paths(starts), strict=True):
+            saved = np.flatnonzero(np.isin(path[:-1], forks))
+            if len(saved) == len(members):
+                members.append([])
+            wave = members[len(saved)]
+            place[path[-1]] = len(wave)
+            first, source = (saved[-1] + 1, place[path[saved[-1]]]) if len(saved) else (0, 0)
+            wave.append((path[first:], int(path[-1] + 1 - start), source))
+
+        waves: list[Wave] = []
+        for wave in members:
+            paths, new, sources = map(list, zip(*wave, strict=True))
+            runs = Runs(paths, new, self.size, self.device)
+            waves.append(Wave(runs, upload(np.array(sources), self.device) if waves else None))
+        order = np.concatenate([wave.runs.nodes for wave in waves]).argsort()
+        return waves, upload(order, self.device) if len(waves) > 1 else None
+
+    def _state_forks(self) -> Ints:
+        forks = []
+        above = [(self.size, 0)]  # (end, rows since the last saved state) of the chains being descended
+        for start, stop, end in self.chains:
+            while above[-1][0] <= start:
+                above.pop()
+            replayed = above[-1][1] + stop - start
+            branches = self._starts.searchsorted(end) - self._starts.searchsorted(stop)
+            if replayed * branches >= FORK_ROWS[self.device.type]:
+                forks.append(stop - 1)
+                replayed = 0
+            above.append((end, replayed))
+        return np.array(forks, np.int64)

@@ -1,0 +1,211 @@
+"""A sharded model with three primitives: forward, forward_backward and optim_step.
+
+Every rank makes the same calls with the same data, and gets the same results.
+"""
+
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.batch import Batch, Datum
+from trainer.config import Config
+from trainer.distributed import Job, World
+from trainer.engines import Setup, build_engine
+from trainer.errors import UserError, suggest
+from trainer.hub import model_folder
+from trainer.kernels.choose import choose_kernels
+from trainer.kernels.layout import Kernels, upload
+from trainer.model.build import FreshWeights, compute_dtype, open_model
+from trainer.model.lora import out_of_reach
+from trainer.model.scorer import DeviceForest, Scorer
+from trainer.model.weights import Weights
+from trainer.model.work import mixer_shapes, training_flops
+from trainer.objectives import LOSSES, Objective, Targets, cross_entropy
+from trainer.packing import Packer
+from trainer.planner import Settings, Workload, choose_settings
+
+log = logging.getLogger(__name__)
+
+LossFunction = Callable[[Sequence[Datum], list[Tensor]], Tensor]
+COMPILE_FLOPS = {"cuda": 2e16, "cpu": 1e14}  # a rank's work from which compiling pays for itself
+
+
+@dataclass(frozen=True)
+class Output:
+    batch: Batch
+    flat: Tensor  # [targets], log-probabilities
+    losses: Tensor  # [groups], sums
+    compute_seconds: float
+    wait_seconds: float  # for the slowest rank
+
+    @cached_property
+    def logprobs(self) -> list[Tensor]:
+        """For each datum, [length]: its targets' log-probabilities, and 0 where the weight is 0."""
+        return self.batch.by_datum(self.flat)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        loss, tokens, sequences = float(self.losses.sum()), len(self.flat), len(self.batch.data)
+        return {
+            "loss:sum": loss,
+            "loss:mean": loss / max(tokens, 1),
+            "tokens:sum": float(tokens),
+            "n_sequences:sum": float(sequences),
+            "response_length:mean": tokens / sequences,
+        }
+
+
+class Learner:
+    def __init__(
+        self,
+        config: Config,
+        world: World | None = None,
+        workload: Workload | None = None,
+        model: tuple[Scorer, Weights] | None = None,
+    ) -> None:
+        """`model` replaces the one at `model.path`. Without a `world`, the learner joins the launcher's ranks."""
+        self.config = config
+        scorer, base = model or open_model(config, model_folder(config))
+        self.world = world or Job(config.parallel.timeout_minutes).connect()
+        workload = workload or Workload(config.data.max_length)
+        device, dtype = self.world.device, compute_dtype(config)
+        self.vocabulary = len(scorer.lm.get_input_embeddings().weight)
+        self.flops = training_flops(scorer)
+        self.unreached = out_of_reach(scorer.runner.blocks) if config.adapter.name != "none" else []
+        self.kernels = Kernels() if scorer.unpacked else choose_kernels(device, dtype, *mixer_shapes(scorer))
+        settings = choose_settings(config, scorer, self.world, workload)
+        weights = FreshWeights(scorer, base, config.train.seed)
+        self.engine = build_engine(Setup(settings.engine, scorer, weights, dtype, config, self.world))
+        self.compiled = not scorer.unpacked and self._worth_compiling(workload)
+        if self.compiled:
+            scorer.compile_regions()
+        self.apply(settings)
+        self._has_gradient = False
+        torch.manual_seed(config.train.seed + self.world.rank)  # for dropout
+
+    def apply(self, settings: Settings) -> None:
+        """Change the token budget or the recomputation. Results stay the same."""
+        scorer = self.engine.scorer
+        self.settings = settings
+        self.packer = Packer("none" if scorer.unpacked else self.config.packing.name, settings.tokens, self.flops)
+        scorer.runner.recompute, scorer.runner.offload = settings.recompute, settings.offload_activations
+
+    @property
+    def kernels_in_use(self) -> dict[str, str]:
+        scorer = self.engine.scorer
+        if scorer.unpacked:
+            return {"attention": f"transformers-{scorer.lm.config._attn_implementation}"}
+        return {"attention": self.kernels.attention} | (
+            {"delta": self.kernels.delta} if mixer_shapes(scorer)[1] else {}
+        )
+
+    def describe(self) -> list[str]:
+        """Lines for the start of a run."""
+        scorer, settings = self.engine.scorer, self.settings
+        kernels = ", ".join(f"{operation} {name}" for operation, name in self.kernels_in_use.items())
+        trained = sum(piece.shape.numel() for piece in self.engine.masters().values())
+        offloaded = ", their inputs offloaded" if settings.offload_activations else ""
+        lines = [
+            f"Engine: {settings.engine} on {self.world.size} x {self.world.device.type}, {self.config.precision}, "
+            f"{trained:,} trained weights.",
+            f"Kernels: {kernels}; blocks are {'' if self.compiled else 'not '}compiled.",
+            f"Packing: {self.packer.mode}, {settings.tokens:,} tokens a micro-batch; {settings.recompute} of "
+            f"{len(scorer.runner.blocks)} blocks recomputed{offloaded}.",
+        ]
+        if scorer.unpacked:
+            lines.append(f"This model runs one sample at a time through its own forward: {scorer.unpacked}.")
+        if self.unreached:
+            lines.append(f"LoRA cannot reach these weights of each block: {', '.join(self.unreached)}.")
+        return lines
+
+    def pack(self, data: Sequence[Datum], group_sizes: Sequence[int] | None = None, coupled: bool = False) -> Batch:
+        """Safe to call from another thread, ahead of the step that uses the batch."""
+        return Batch(data, self.packer, self.vocabulary, self.world.rank, self.world.size, group_sizes, coupled)
+
+    def forward(self, data: Sequence[Datum], loss: str | LossFunction = "cross_entropy") -> Output:
+        return self._call(data, loss, None)
+
+    def forward_backward(
+        self, data: Sequence[Datum], loss: str | LossFunction = "cross_entropy", scale: float = 1.0
+    ) -> Output:
+        """Add the gradient of `scale` times the summed loss to what has accumulated."""
+        return self._call(data, loss, scale)
+
+    def optim_step(self, lr: float | None = None) -> dict[str, float]:
+        """Clip, update and clear the gradient. The update is skipped if the gradient is not finite."""
+        if not self._has_gradient:
+            raise UserError("There is no gradient to step on. Call forward_backward before optim_step.")
+        norm = self.engine.step(self.config.optim.lr if lr is None else lr)
+        self._has_gradient = False
+        return {"grad_norm:mean": norm, "update_successful:mean": float(math.isfinite(norm))}
+
+    def run(self, batch: Batch, objective: Objective, scale: float | None) -> Output:
+        """A packed batch's forward pass, and with a `scale` its backward pass."""
+        if scale is not None and batch.needs_two_passes:
+            return self._two_passes(batch, lambda logprobs: objective(logprobs, batch.targets), scale)
+        flat, *seconds = self._pass(batch, objective, batch.targets, scale)
+        return Output(batch, flat, objective(flat.double(), batch.targets), *seconds)
+
+    def _call(self, data: Sequence[Datum], loss: str | LossFunction, scale: float | None) -> Output:
+        batch = self.pack(data)
+        if callable(loss):
+            return self._two_passes(batch, lambda flat: loss(data, batch.by_datum(flat)), scale)
+        if loss not in LOSSES:
+            raise UserError(f"There is no loss '{loss}'. {suggest(loss, LOSSES)} Choices: {', '.join(LOSSES)}.")
+        objective, needed = LOSSES[loss]
+        for number, datum in enumerate(data):
+            if missing := [name for name in needed if getattr(datum, name) is None]:
+                raise UserError(f"Datum {number} has no {' and no '.join(missing)}, which loss '{loss}' needs.")
+        return self.run(batch, objective, scale)
+
+    def _two_passes(self, batch: Batch, loss: Callable[[Tensor], Tensor], scale: float | None) -> Output:
+        """For a loss that couples micro-batches: its slope by each log-probability becomes that target's weight."""
+        flat, compute, wait = self._pass(batch, cross_entropy, batch.targets, None)
+        with torch.enable_grad():
+            losses = loss(flat.requires_grad_())
+            if scale is not None:
+                (slope,) = torch.autograd.grad(losses.sum(), flat)
+                _, more, longer = self._pass(batch, cross_entropy, replace(batch.targets, weights=-slope), scale)
+                compute, wait = compute + more, wait + longer
+        return Output(batch, flat.detach(), losses.detach().double().flatten(), compute, wait)
+
+    def _pass(
+        self, batch: Batch, objective: Objective, targets: Targets, scale: float | None
+    ) -> tuple[Tensor, float, float]:
+        """All ranks' log-probabilities on the host, with the seconds spent computing and waiting."""
+        began, device = time.perf_counter(), self.world.device
+        self.engine.scorer.train(scale is not None)
+        flat = torch.zeros(len(targets.group), device=device)
+        targets = targets.map(lambda column: upload(column.numpy(), device))
+        with torch.set_grad_enabled(scale is not None):
+            for micro in batch.micro_batches:
+                forest, index = DeviceForest(micro.forest, device, self.kernels), upload(micro.index, device)
+                logprobs = self.engine.forward(forest)[: len(index)]  # none of a filler's
+                flat[index] = logprobs.detach()
+                if scale is not None:
+                    loss = objective(logprobs, targets.select(index)).sum() * scale
+                    self.engine.backward(loss, last=micro is batch.micro_batches[-1])
+                    self._has_gradient = True
+        self.world.synchronize()
+        computed = time.perf_counter()
+        dist.all_reduce(flat)
+        return flat.cpu(), computed - began, time.perf_counter() - computed
+
+    def _worth_compiling(self, workload: Workload) -> bool:
+        if self.config.compile != "auto":
+            return self.config.compile == "on"
+        kind = self.world.device.type
+        if not shutil.which("g++"):
+            log.warning("Nothing is compiled, because there is no g++ on the PATH.")
+            return False
+        if workload.run_tokens is None:
+            return kind == "cuda"
+        return workload.run_tokens * self.flops.token / self.world.size > COMPILE_FLOPS[kind]

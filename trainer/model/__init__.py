@@ -1,0 +1,1 @@
+"""Transformers' models, made to read forests."""

@@ -1,0 +1,89 @@
+"""The root module: a forest in, its targets' log-probabilities out."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.kernels.head import Softmax, label_softmax, target_logprobs
+from trainer.kernels.layout import Kernels, Layout, upload
+from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
+from trainer.model.families import FAMILIES, why_unpacked
+from trainer.packing import Forest
+
+
+class DeviceForest:
+    """A forest's arrays on the device. It must outlive the backward pass, which reads its layout again."""
+
+    def __init__(self, forest: Forest, device: torch.device, kernels: Kernels) -> None:
+        self.tokens, self.positions, self.nodes, self.labels, self.slots = (
+            upload(array, device)
+            for array in (forest.tokens, forest.positions, forest.nodes, forest.labels, forest.slots)
+        )
+        self.layout = Layout(forest.parents, device, kernels)
+
+
+class Head(nn.Module):
+    """Replaces the output layer, so that its weight is read only inside its owner's forward."""
+
+    def __init__(self, weight: nn.Parameter, cap: float | None) -> None:
+        super().__init__()
+        self.weight, self.cap = weight, cap
+        self.softmax: Softmax = label_softmax
+
+    def compile_softmax(self) -> None:
+        compiled = compile_rows(label_softmax)
+
+        def softmax(logits: Tensor, labels: Tensor, cap: float | None, slope: bool) -> tuple[Tensor, Tensor | None]:
+            mark_rows(0, logits, labels)
+            return compiled(logits, labels, cap, slope)
+
+        self.softmax = softmax
+
+    def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return target_logprobs(hidden, self.weight, labels, self.cap, self.softmax)
+
+
+class Scorer(nn.Module):
+    """Wraps a Transformers model `lm`, whose parameter names are the ones used everywhere else."""
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__()
+        self.lm = lm
+        self.unpacked = why_unpacked(lm.config)
+        if not self.unpacked:
+            if swap_mixers := FAMILIES[lm.config.model_type]:
+                swap_mixers(lm)
+            lm.lm_head = Head(lm.lm_head.weight, getattr(lm.config, "final_logit_softcapping", None))
+        self.runner = BlockRunner(find_blocks(lm, set(lm._no_split_modules or ())))
+
+    def compile_regions(self) -> None:
+        """Compile the token-wise work of a packed model."""
+        self.runner.compile()
+        self.lm.lm_head.compile_softmax()
+
+    def shard_units(self) -> list[nn.Module]:
+        """The modules that are gathered one at a time. What they leave is gathered with the root."""
+        if self.unpacked or self.lm.config.tie_word_embeddings:
+            return self.runner.blocks
+        return [self.lm.get_input_embeddings(), *self.runner.blocks, self.lm.lm_head]
+
+    def forward(self, forest: DeviceForest) -> Tensor:
+        """Returns [targets], in fp32 and in the examples' order."""
+        if self.unpacked:
+            return self._own_forward(forest)[forest.slots]
+        hidden = self.lm.model(
+            input_ids=forest.tokens[None],
+            position_ids=forest.positions[None],
+            use_cache=False,
+            forest=forest.layout.handle,
+        ).last_hidden_state
+        return self.lm.lm_head(hidden.squeeze(0).index_select(0, forest.nodes), forest.labels)[forest.slots]
+
+    def _own_forward(self, sample: DeviceForest) -> Tensor:
+        if "logits_to_keep" in inspect.signature(self.lm.forward).parameters:
+            logits = self.lm(input_ids=sample.tokens[None], use_cache=False, logits_to_keep=sample.nodes).logits[0]
+        else:
+            logits = self.lm(input_ids=sample.tokens[None], use_cache=False).logits[0, sample.nodes]
+        return label_softmax(logits, sample.labels, None, False)[0]

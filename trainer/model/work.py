@@ -1,0 +1,35 @@
+"""What a model's arithmetic costs, read off its skeleton."""
+
+from trainer.kernels.choose import AttentionShape, DeltaShape
+from trainer.model.qwen3_5 import ForestDeltaNet
+from trainer.model.scorer import Scorer
+from trainer.packing import Cost
+
+
+def mixer_shapes(scorer: Scorer) -> tuple[AttentionShape, DeltaShape | None]:
+    """The head sizes of a packed model."""
+    config = scorer.lm.config
+    heads = config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    attention = AttentionShape(heads, config.num_key_value_heads, dim, bool(getattr(config, "sliding_window", None)))
+    return attention, next((m.shape for m in scorer.modules() if isinstance(m, ForestDeltaNet)), None)
+
+
+def training_flops(scorer: Scorer) -> Cost:
+    """FLOPs of the forward and backward passes, recomputation aside. Call it before the model is sharded."""
+    config = scorer.lm.config
+    head = scorer.lm.get_output_embeddings().weight
+    matrices = [p for block in scorer.runner.blocks for p in block.parameters() if p.ndim == 2]
+    token, target = (sum(p.numel() * (6 if p.requires_grad else 4) for p in each) for each in (matrices, [head]))
+    if scorer.unpacked:
+        return Cost(max(token, 1), 0, target)
+
+    attention, delta = mixer_shapes(scorer)
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
+    kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+    pair = 12 * attention.heads * attention.dim
+    token += kinds.count("sliding_attention") * pair * (window or 0) // 2
+    if delta:
+        token += kinds.count("linear_attention") * 24 * delta.heads * delta.key_dim * delta.dim
+    return Cost(token, kinds.count("full_attention") * pair, target)
