@@ -18,12 +18,14 @@ INFO = RunInfo(
     engine="fsdp",
     kernels={"attention": "flash-attn"},
     settings={"packing.tokens": 8192},
-    data={"rows": 210, "dropped": 10},
+    data={"records": 200, "rejected_records": 10, "truncated_records": 3, "sources": [{"name": "a"}]},
 )
 
 
 def config_for(folder, **sections):
-    return Config.model_validate({"run": {"name": "made-up", "dir": str(folder)}, **sections})
+    return Config.model_validate(
+        {"train": {"batch_size": 4}, "run": {"name": "made-up", "dir": str(folder)}, **sections}
+    )
 
 
 def rank(index=0, **changes):
@@ -39,9 +41,7 @@ def healthy_loss(number):
 def step(number, loss=None, **changes):
     loss = healthy_loss(number) if loss is None else loss
     rows = [RowLoss(f"a.jsonl:{4 * number + i}", "a", 250 * loss, 250) for i in range(4)]
-    record = StepRecord(
-        number, loss, 0.5, 1e-4, False, rows, 1000, 4000, 3000, 1978e12, 2.0, [rank(), rank(1)]
-    )
+    record = StepRecord(number, loss, 0.5, 1e-4, False, rows, 1000, 4000, 3000, 1978e12, 2.0, [rank(), rank(1)])
     return replace(record, **changes)
 
 

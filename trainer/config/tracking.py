@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainer.config.base import Section
 
@@ -11,6 +11,11 @@ class WandbConfig(Section):
     mode: Literal["online", "offline", "disabled"] | None = None
     project: str | None = None
     entity: str | None = None
+    timeout_seconds: PositiveFloat = 30.0
+
+    @property
+    def enabled(self) -> bool:
+        return self.mode != "disabled" if self.mode else bool(self.project)
 
 
 class ProfileConfig(Section):

@@ -14,6 +14,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from trainer.metrics.entries import Entry
 from trainer.metrics.findings import Finding
 from trainer.metrics.records import StepRecord
+from trainer.metrics.redaction import redact
+from trainer.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +58,7 @@ class Console:
 
     def finding(self, finding: Finding) -> None:
         rows = f" Rows: {'; '.join(finding['rows'])}." if finding["rows"] else ""
-        log.warning("Finding: %s", printable(f"{finding['text']}{rows} {finding['advice']}"))
+        log.warning("Finding: %s", printable(redact(f"{finding['text']}{rows} {finding['advice']}")))
 
     def close(self) -> None:
         self._stack.close()
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

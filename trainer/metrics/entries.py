@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.hardware import gpu_by_name
 from trainer.metrics.records import EvalRecord, RankStats, RowLoss, RunInfo, StepRecord
+from trainer.metrics.redaction import redact
 from trainer.metrics.totals import Totals
 
 Entry = dict[str, Any]
@@ -30,7 +31,7 @@ def step_entry(record: StepRecord, info: RunInfo, totals: Totals, perplexity: bo
     entry = {
         "step": record.step,
         "epoch": record.step / info.steps_per_epoch,
-        **_losses(record, totals, perplexity),
+        **_losses(record, info, perplexity),
         "grad_norm": record.grad_norm,
         "learning_rate": record.learning_rate,
         "tokens/trainable": totals.targets,
@@ -50,9 +51,9 @@ def step_entry(record: StepRecord, info: RunInfo, totals: Totals, perplexity: bo
     return _finite(entry)
 
 
-def eval_entry(record: EvalRecord, info: RunInfo, totals: Totals, perplexity: bool) -> Entry:
+def eval_entry(record: EvalRecord, info: RunInfo, perplexity: bool) -> Entry:
     scores = {
-        **_losses(record, totals, perplexity),
+        **_losses(record, info, perplexity),
         "runtime": round(record.seconds, 4),
         "samples_per_second": round(_ratio(len(record.rows), record.seconds), 3),
         "steps_per_second": round(_ratio(record.micro_batches, record.seconds), 3),
@@ -90,13 +91,19 @@ def peak_flops(device_name: str) -> float | None:
     return gpu.flops if gpu else None
 
 
-def _losses(record: StepRecord | EvalRecord, totals: Totals, perplexity: bool) -> Entry:
+def _losses(record: StepRecord | EvalRecord, info: RunInfo, perplexity: bool) -> Entry:
     entry = {"loss": record.loss, **record.extra}
     if perplexity:
         entry["ppl"] = math.exp(record.loss) if record.loss < math.log(sys.float_info.max) else math.inf
-    if len(totals.sources) > 1:
-        entry |= {f"loss/{source}": loss for source, loss in _source_losses(record.rows).items()}
+    by_source = _source_losses(record.rows)
+    if len(by_source) > 1 or len(info.data.get("sources", ())) > 1:
+        entry |= {f"loss/{_shown(source)}": loss for source, loss in by_source.items()}
     return entry
+
+
+@cache
+def _shown(source: str) -> str:
+    return redact(source)
 
 
 def _source_losses(rows: Sequence[RowLoss]) -> dict[str, float]:

@@ -1,13 +1,11 @@
-"""trainer_state.json and training_metrics.json, and the thread that keeps them and the report fresh."""
+"""trainer_state.json and training_metrics.json."""
 
 import contextlib
 import json
-import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,8 @@ from trainer.config import Config
 from trainer.metrics.entries import peak_flops
 from trainer.metrics.findings import Finding
 from trainer.metrics.records import RunInfo
+from trainer.metrics.redaction import redact
 from trainer.metrics.totals import Saves, Totals
-
-log = logging.getLogger(__name__)
 
 STATE, METRICS, REPORT = "trainer_state.json", "training_metrics.json", "report.html"
 
@@ -73,13 +70,14 @@ def training_metrics(
 ) -> dict:
     """A copy, which later steps do not change."""
     flops = totals.flops / totals.device_seconds if totals.device_seconds else None
+    epochs, rest = divmod(info.total_steps, info.steps_per_epoch)
     peak = peak_flops(info.device_name)
     return {
         "wall_seconds": totals.wall_seconds,
         "records_seen": totals.records,
-        "requested_records": info.data.get("rows"),
-        "truncated_records": 0,  # a sample that is too long is dropped, never cut
-        "rejected_records": info.data.get("dropped"),
+        "requested_records": epochs * info.data.get("records", 0) + rest * config.train.batch_size,
+        "truncated_records": info.data.get("truncated_records", 0),
+        "rejected_records": info.data.get("rejected_records", 0),
         "optimizer_steps": totals.step - totals.skipped,
         "skipped_steps": totals.skipped,
         "forward_tokens": totals.computed,
@@ -99,12 +97,12 @@ def training_metrics(
         },
         "flops_per_sec_per_gpu": flops,
         "utilisation": flops / peak if flops and peak else None,
-        "findings": list(findings),
+        "findings": redact(findings),
         "device_name": info.device_name,
         "engine": info.engine,
         "kernels": info.kernels,
-        "settings": info.settings,
-        "data": info.data,
+        "settings": redact(info.settings),
+        "data": redact(info.data),
         "step_seconds": list(step_seconds),
     }
 
@@ -131,34 +129,21 @@ def write_atomically(path: Path, parts: Iterable[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
-class Files:
-    """Writes in the background. A failure is logged and stops nothing: checkpoints hold the log too."""
+@dataclass(frozen=True)
+class Documents:
+    """The two files at one moment. `history` is the log's entries as JSON."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._thread = ThreadPoolExecutor(1, "metrics")
-        self._pending: Future | None = None
+    state: dict
+    history: Sequence[str]
+    metrics: dict
 
-    def refresh(self, state: dict, history: Sequence[str], metrics: dict) -> None:
-        """`history` is the log's entries as JSON."""
-        if self._pending:
-            self._pending.cancel()
-        self._pending = self._thread.submit(self._write, state, history, metrics)
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / STATE, self._state_text())
+        write_atomically(folder / METRICS, [json.dumps(self.metrics, indent=2, default=str), "\n"])
 
-    def close(self) -> None:
-        self._thread.shutdown()
-
-    def _write(self, state: dict, history: Sequence[str], metrics: dict) -> None:
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._folder / STATE, _state_text(state, history))
-            write_atomically(self._folder / METRICS, [json.dumps(metrics, indent=2, default=str), "\n"])
-        except Exception as error:
-            log.warning("Could not write the metrics in %s: %s", self._folder, error)
-
-
-def _state_text(state: dict, history: Sequence[str]) -> Iterator[str]:
-    yield json.dumps(state, indent=2).removesuffix("\n}") + ',\n  "log_history": ['
-    for index, line in enumerate(history):
-        yield f"{',' if index else ''}\n    {line}"
-    yield "\n  ]\n}\n"
+    def _state_text(self) -> Iterator[str]:
+        yield json.dumps(self.state, indent=2).removesuffix("\n}") + ',\n  "log_history": ['
+        for index, line in enumerate(self.history):
+            yield f"{',' if index else ''}\n    {line}"
+        yield "\n  ]\n}\n"

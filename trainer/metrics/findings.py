@@ -103,10 +103,12 @@ class Watch:
         self.last_eval_loss, self.since_eval = loss, [0.0, 0]
         if self.best is None or loss < self.best["loss"]:
             self.best = {"step": entry["step"], "loss": loss, "training": training}
+            # A rise that the run recovered from, as at the start of an epoch, was not overfitting.
+            self.findings = [finding for finding in self.findings if finding["kind"] != "overfitting"]
         elif self.best["training"] is None:  # nothing was trained before an evaluation at step 0
             self.best["training"] = training
         elif previous is not None and training is not None:
-            rising = loss > previous > self.best["loss"] and loss > 1.02 * self.best["loss"]
+            rising = loss > previous > self.best["loss"] and loss > 1.03 * self.best["loss"]
             if rising and training < self.best["training"]:
                 yield _overfitting(entry["step"], loss, training, self.best)
 
@@ -139,8 +141,7 @@ def _overfitting(step: int, loss: float, training: float, best: dict[str, Any]) 
         step,
         f"Evaluation loss rose from {best['loss']:.4g} at step {best['step']} to {loss:.4g} at step {step}, "
         f"while training loss fell from {best['training']:.4g} to {training:.4g}.",
-        "The model is overfitting. Export the best checkpoint, and next time lower train.epochs or set "
-        "eval.patience.",
+        "The model is overfitting. Export the best checkpoint, and next time lower train.epochs or set eval.patience.",
     )
 
 

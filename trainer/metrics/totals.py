@@ -20,7 +20,6 @@ class Totals:
     wall_seconds: float = 0.0
     skipped: int = 0
     skipped_in_a_row: int = 0
-    sources: dict[str, int] = field(default_factory=dict)  # records trained, by source
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     grad_norm: list[dict[str, Any]] = field(default_factory=list)  # by epoch
     peak_device_bytes: int | None = None
@@ -40,8 +39,6 @@ class Totals:
         self.device_seconds += record.seconds * len(record.ranks)
         self.skipped += record.skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if record.skipped else 0
-        for row in record.rows:
-            self.sources[row.source] = self.sources.get(row.source, 0) + 1
         self._add_seconds({**phases, "other": max(0.0, record.seconds - sum(phases.values()))})
         self._add_peaks(record.ranks)
 
@@ -62,8 +59,6 @@ class Totals:
             self.best_step, self.best_metric = record.step, record.loss
         self.evals_without_gain = 0 if gain > threshold else self.evals_without_gain + 1
         self.last_eval_step = record.step
-        for row in record.rows:
-            self.sources.setdefault(row.source, 0)
         self._add_seconds({"evaluation": record.seconds})
         self._add_peaks(record.ranks)
 

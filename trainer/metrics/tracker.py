@@ -13,9 +13,11 @@ from typing import Any, Self
 from trainer.config import Config
 from trainer.metrics import entries, files
 from trainer.metrics.console import Console
+from trainer.metrics.dashboard import Dashboard
 from trainer.metrics.findings import Finding, Machines, Watch, clipping, slow_kernels
 from trainer.metrics.records import EvalRecord, RunInfo, StepRecord
 from trainer.metrics.totals import Saves, Totals
+from trainer.metrics.writer import Writer
 
 RANK_ROWS = 50_000  # steps x ranks whose own figures the log keeps; a longer run keeps every n-th step's
 
@@ -45,20 +47,26 @@ class Tracker:
             if (best := config.run_dir / f"checkpoint-{self.best_step}").is_dir():
                 self._checkpoints[self.best_step] = best
         self._started = time.monotonic() - self._totals.wall_seconds
-        self._files = files.Files(config.run_dir)
+        self._writer = Writer(config.run_dir)
         self._console: Console | None = None
+        self._dashboard: Dashboard | None = None
+        self._wandb_state = saved.get("wandb")
 
     def __enter__(self) -> Self:
         if self._leads:
             self._console = Console(self._totals.step, self._info.total_steps)
+            if self._config.wandb.enabled:
+                self._dashboard = Dashboard(self._config, self._info, self._history, self._wandb_state)
         self._report(slow_kernels(self._info, self._totals.step))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._console:
             self._console.close()
-        self._refresh()
-        self._files.close()
+        if self._leads:
+            self._writer.close(self._documents())
+        if self._dashboard:
+            self._dashboard.close(failed=kind is not None)
 
     @property
     def best_step(self) -> int | None:
@@ -99,7 +107,7 @@ class Tracker:
 
     def evaluation(self, record: EvalRecord) -> None:
         self._totals.add_evaluation(record, self._config.eval.threshold)
-        entry = entries.eval_entry(record, self._info, self._totals, self._perplexity)
+        entry = entries.eval_entry(record, self._info, self._perplexity)
         self._log(entry, record)
         if self._console:
             self._console.evaluation(entry)
@@ -110,7 +118,8 @@ class Tracker:
         self._checkpoints[step] = path
         self._saves.resume_seconds.append(blocked_seconds)
         self._saves.resume_write_seconds.append(write_seconds)
-        self._refresh()
+        if self._leads:
+            self._writer.refresh(self._documents())
 
     def snapshot(self, step: int, path: Path) -> None:
         others = [snapshot for snapshot in self._saves.snapshots if snapshot["step"] != step]
@@ -128,11 +137,14 @@ class Tracker:
             "totals": asdict(self._totals),
             "watch": asdict(self._watch),
             "saves": asdict(self._saves),
+            "wandb": self._dashboard.state_dict() if self._dashboard else self._wandb_state,
         }
 
     def _log(self, entry: entries.Entry, record: StepRecord | EvalRecord) -> None:
         keeps_ranks = record.step <= 1 or record.step % self._rank_stride == 0
         self._history.append(json.dumps(entry | entries.rank_entry(record.ranks) if keeps_ranks else entry))
+        if self._dashboard:
+            self._dashboard.wake()
         self._report(self._machines.memory(entry))
 
     def _report(self, findings: Iterable[Finding]) -> None:
@@ -140,16 +152,14 @@ class Tracker:
             if self._watch.keep(finding) and self._console:
                 self._console.finding(finding)
 
-    def _refresh(self) -> None:
-        if not self._leads:
-            return
+    def _documents(self) -> files.Documents:
         config, info, totals = self._config, self._info, self._totals
         totals.wall_seconds = time.monotonic() - self._started
         # Clipping is judged on the whole run, so an early spell of it can end.
         findings = [finding for finding in self._watch.findings if finding["kind"] != "clipping"]
         findings += clipping(totals.grad_norm, totals.step)
         best = self._checkpoints.get(self.best_step)
-        self._files.refresh(
+        return files.Documents(
             files.trainer_state(config, info, totals, best, self.should_stop),
             list(self._history),
             files.training_metrics(config, info, totals, self._saves, self._step_seconds, findings),
