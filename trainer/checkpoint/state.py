@@ -1,0 +1,180 @@
+"""A learner's state, into a checkpoint and back. Every function here is collective."""
+
+import base64
+import shutil
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.store import WEIGHTS, Checkpoint, Damaged, draft_of, find_checkpoint, seal
+from trainer.checkpoint.tensors import Chunk, write_chunks
+from trainer.data import Serving
+from trainer.distributed import World
+from trainer.engines import Piece
+from trainer.errors import UserError
+from trainer.learner import Learner
+
+T = TypeVar("T")
+CHUNK_ELEMENTS = 2**24  # a reader holds one chunk at a time
+
+
+class Stage:
+    """A copy of this rank's share of the state in host memory, which can be written while training goes on."""
+
+    def __init__(self, learner: Learner, base: BaseModel, serving: Serving | None) -> None:
+        self._learner, self._base, self._serving = learner, base, serving
+        self._share = _share(learner.engine.masters(), learner.world)
+        self._chunks: dict[tuple[str, int], Chunk] = {}  # reused, as new pages cost more than the copy
+
+    def capture(self, path: Path, extra: dict[str, Any]) -> None:
+        """`extra` joins the checkpoint's JSON. The last `write` must have ended."""
+        learner, world, optimizer = self._learner, self._learner.world, self._learner.engine.optimizer
+        masters = learner.engine.masters()
+        for kind, pieces in ({WEIGHTS: masters} | optimizer.state()).items():
+            for name, offset in self._share:
+                self._copy(f"{kind}/{name}", pieces[name], offset)
+        world.synchronize()
+        drafts, random = zip(*world.gather((draft_of(path), _random_state(world.device))), strict=True)
+        self._path, self._draft = path, drafts[0]
+        self._contents = {
+            "step": optimizer.steps,
+            "optimizer_steps": optimizer.steps,
+            "config": learner.config.model_dump(),
+            "base": asdict(self._base),
+            "serving": asdict(self._serving) if self._serving else None,
+            "shapes": {name: list(piece.shape) for name, piece in masters.items()},
+            "random": random,
+        } | extra
+
+    def write(self, world: World) -> None:
+        """From another thread, `world` must have a group of its own."""
+        try:
+            receipts = self._on_all(world, lambda: self._write_share(world.rank))
+            self._on_all(world, lambda: None if world.rank else seal(self._draft, self._path, receipts, self._contents))
+        except UserError:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            raise
+
+    def _copy(self, key: str, piece: Piece, offset: int) -> None:
+        live = piece.values[offset : offset + CHUNK_ELEMENTS]
+        if (key, offset) not in self._chunks:
+            buffer = torch.empty(len(live), dtype=torch.float32, pin_memory=live.is_cuda)
+            self._chunks[key, offset] = Chunk(key, piece.shape.numel(), piece.start + offset, buffer)
+        self._chunks[key, offset].values.copy_(live, non_blocking=True)
+
+    def _write_share(self, rank: int) -> Any:
+        self._draft.mkdir(parents=True, exist_ok=True)
+        return write_chunks(self._draft, list(self._chunks.values()), rank)
+
+    def _on_all(self, world: World, action: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one rank cannot write, all raise."""
+        result: Any
+        try:
+            result = action()
+        except UserError as error:
+            result = error
+        except (OSError, RuntimeError) as error:
+            # torch.save answers a failed write with an error of its own.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError):
+                raise
+            result = UserError(
+                f"Cannot write the checkpoint {self._path}: {cause.strerror or cause}. Earlier checkpoints are "
+                "whole. Make room on that disk, or fix its permissions, and run the same command again."
+            )
+        results = world.gather(result)
+        if failure := next((each for each in results if isinstance(each, UserError)), None):
+            raise failure
+        return results
+
+
+def _share(masters: dict[str, Piece], world: World) -> list[tuple[str, int]]:
+    """The chunks that this rank writes, by name and offset into its piece. Replicas divide the work."""
+    held = [
+        (name, piece.start + offset, min(CHUNK_ELEMENTS, len(piece.values) - offset))
+        for name, piece in masters.items()
+        for offset in range(0, len(piece.values), CHUNK_ELEMENTS)
+    ]
+    holders = defaultdict(list)
+    for rank, theirs in enumerate(world.gather(held)):
+        for chunk in theirs:
+            holders[chunk].append(rank)
+    loads, share = [0] * world.size, []
+    for (name, start, length), ranks in holders.items():
+        writer = min(ranks, key=loads.__getitem__)
+        loads[writer] += length
+        if writer == world.rank:
+            share.append((name, start - masters[name].start))
+    return share
+
+
+def save_state(learner: Learner, path: Path, serving: Serving | None = None) -> None:
+    """Write a checkpoint to a new folder, and return when it is complete."""
+    path = Path(path).expanduser()
+    if learner.world.gather(path.exists())[0]:
+        raise UserError(f"{path} exists already. Give the checkpoint a new name.")
+    stage = Stage(learner, BaseModel.of(learner.config), serving)
+    stage.capture(path, {})
+    stage.write(learner.world)
+
+
+def load_state(learner: Learner, path: Path, optimizer: bool = True) -> Checkpoint:
+    """Restore a checkpoint, or a run's newest. Without `optimizer`, only the weights."""
+    checkpoint = find_checkpoint(path, check_weights=False)
+    if checkpoint.base.identity != BaseModel.of(learner.config).identity:
+        raise UserError(f"{checkpoint.path} was trained on another model, that in {checkpoint.base.folder}.")
+    ours, theirs = learner.config.adapter, checkpoint.config.adapter
+    if ours.name != "none" and theirs.name != "none" and (ours.rank, ours.alpha) != (theirs.rank, theirs.alpha):
+        raise UserError(f"{checkpoint.path} needs adapter.rank={theirs.rank} adapter.alpha={theirs.alpha:g}.")
+    restore(learner, checkpoint, optimizer)
+    return checkpoint
+
+
+def restore(learner: Learner, checkpoint: Checkpoint, optimizer: bool = True) -> None:
+    """If any rank finds damage, all raise Damaged, and the learner holds a mixture until it is restored again."""
+    engine, masters = learner.engine, learner.engine.masters()
+    moments = engine.optimizer.state() if optimizer else {}
+    if checkpoint.shapes != {name: tuple(piece.shape) for name, piece in masters.items()}:
+        raise UserError(f"{checkpoint.path} holds other weights than are trained here. Use its `adapter` settings.")
+    if optimizer and (name := checkpoint.config.optim.name) != learner.config.optim.name:
+        raise UserError(f"{checkpoint.path} holds the state of optim={name}. Use that, or load the weights alone.")
+    damage = None
+    try:
+        for kind, pieces in ({WEIGHTS: masters} | moments).items():
+            for key, piece in pieces.items():
+                checkpoint.fill(piece.values, key, piece.start, kind)
+    except Damaged as error:
+        damage = error
+    if found := next(filter(None, learner.world.gather(damage)), None):
+        raise found
+    engine.refresh()
+    if optimizer:
+        engine.optimizer.restore(moments, checkpoint.contents["optimizer_steps"])
+        _restore_random(checkpoint, learner.world)
+
+
+def _random_state(device: torch.device) -> dict[str, str]:
+    states = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        states["cuda"] = torch.cuda.get_rng_state(device)
+    return {kind: base64.b64encode(state.numpy().tobytes()).decode() for kind, state in states.items()}
+
+
+def _restore_random(checkpoint: Checkpoint, world: World) -> None:
+    """On other hardware there is no stream to continue, so each rank starts one that the run has not used."""
+    saved = checkpoint.contents["random"]
+    torch.manual_seed(zlib.crc32(f"{checkpoint.config.train.seed}/{checkpoint.step}/{world.rank}".encode()))
+    if len(saved) == world.size and world.device.type in saved[world.rank]:
+        states = {
+            kind: torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+            for kind, text in saved[world.rank].items()
+        }
+        torch.set_rng_state(states["cpu"])
+        if world.device.type == "cuda":
+            torch.cuda.set_rng_state(states["cuda"], world.device)

@@ -1,0 +1,166 @@
+"""A checkpoint on disk: how it is sealed, found and read. Nothing here needs a process group."""
+
+import json
+import logging
+import math
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.tensors import METADATA, Receipt, Tensors, write_metadata
+from trainer.config import Config
+from trainer.data import Serving
+from trainer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+MANIFEST, CONTENTS = "manifest.json", "state.json"
+WEIGHTS = "weights"  # the other kinds of tensor are the optimizer's
+DRAFTS = ".*.draft"  # folders that are being written or removed
+
+
+class Damaged(UserError):
+    """A checkpoint's files are not as they were written."""
+
+
+class Checkpoint:
+    """Opening checks the small files and the sizes of the large ones. Tensors are checked as they are read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = Path(path)
+        with self._finding_damage():
+            self._check_files()
+            self.contents: dict[str, Any] = json.loads((self.path / CONTENTS).read_bytes())
+        self.step: int = self.contents["step"]
+        self.config = Config.model_validate(self.contents["config"])
+        self.shapes: dict[str, tuple[int, ...]] = {name: tuple(s) for name, s in self.contents["shapes"].items()}
+        self.base = BaseModel(**self.contents["base"])
+        self.serving = Serving(**self.contents["serving"]) if self.contents["serving"] else None
+        self.state: dict[str, Any] = self.contents.get("tracker", {})
+
+    def base_folder(self, moved_to: Path | None = None) -> Path:
+        """The folder of the very model that was trained on."""
+        return self.base.find(self.config, moved_to)
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Elements start..stop of a flattened trainable weight, in fp32."""
+        values = torch.empty(min(stop, math.prod(self.shapes[name])) - start, dtype=torch.float32)
+        self.fill(values, name, start)
+        return values
+
+    def fill(self, values: Tensor, name: str, start: int, kind: str = WEIGHTS) -> None:
+        """Overwrite `values`, [length], with the stored elements from `start` on."""
+        with self._finding_damage():
+            for offset, part in self._tensors.parts(f"{kind}/{name}", start, start + len(values)):
+                values[offset : offset + len(part)].copy_(part)
+
+    def check_weights(self) -> None:
+        with self._finding_damage():
+            for name, shape in self.shapes.items():
+                for _ in self._tensors.parts(f"{WEIGHTS}/{name}", 0, math.prod(shape)):
+                    pass
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return Tensors(self.path, self.contents["checksums"])
+
+    def _check_files(self) -> None:
+        manifest = json.loads((self.path / MANIFEST).read_bytes())
+        if manifest["format"] != FORMAT:
+            raise UserError(
+                f"{self.path} has checkpoint format {manifest['format']}, and this version of Espalier reads "
+                f"format {FORMAT}. Use the version that wrote it."
+            )
+        for name, size in manifest["sizes"].items():
+            if (found := (self.path / name).stat().st_size) != size:
+                raise ValueError(f"{name} has {found:,} bytes instead of {size:,}")
+        for name in (CONTENTS, METADATA):
+            if _checksum(self.path / name) != manifest["checksums"][name]:
+                raise ValueError(f"{name} does not match its checksum")
+
+    @contextmanager
+    def _finding_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, ValueError, KeyError) as error:
+            raise Damaged(f"The checkpoint {self.path} is damaged: {error}.") from None
+        except OSError as error:  # the files may be sound, so this is no reason to fall back
+            raise UserError(f"Cannot read the checkpoint {self.path}: {error}.") from None
+
+
+def checkpoint_paths(run_dir: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, newest first."""
+    matches = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run_dir.glob("checkpoint-*"))
+    return dict(sorted(((int(match[1]), run_dir / match[0]) for match in matches if match), reverse=True))
+
+
+def find_checkpoint(run_or_checkpoint: Path, check_weights: bool = True) -> Checkpoint:
+    """That checkpoint, or the run's newest sound one."""
+    path = Path(run_or_checkpoint).expanduser()
+    if (path / MANIFEST).exists() or (path / CONTENTS).exists():
+        return Checkpoint(path)
+    paths = checkpoint_paths(path).values()
+    if not paths:
+        raise UserError(f"There is no checkpoint in {path}. Give a run's folder, or a checkpoint-<step> inside it.")
+    for candidate in paths:
+        try:
+            checkpoint = Checkpoint(candidate)
+            if check_weights:
+                checkpoint.check_weights()
+            return checkpoint
+        except Damaged as damage:
+            log.warning("%s It is passed over.", damage)
+    raise UserError(f"Every checkpoint in {path} is damaged. Restore one from a backup.")
+
+
+def draft_of(path: Path) -> Path:
+    """A new hidden name beside `path`."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+
+
+def seal(draft: Path, path: Path, receipts: list[Receipt], contents: dict[str, Any]) -> None:
+    """Complete a draft that all ranks have written to. It gets its name only once all of it is on the disk."""
+    files = sorted({result.storage_data.relative_path for receipt in receipts for result in receipt.results})
+    if missing := [name for name in files if not (draft / name).exists()]:
+        raise UserError(f"Rank 0 cannot see {missing[0]} in {draft}. Put run.dir on a disk that all nodes share.")
+    _write_json(draft / CONTENTS, contents | {"checksums": write_metadata(draft, receipts)})
+    sizes = {name: (draft / name).stat().st_size for name in files}
+    checksums = {name: _checksum(draft / name) for name in (CONTENTS, METADATA)}
+    _write_json(draft / MANIFEST, {"format": FORMAT, "sizes": sizes, "checksums": checksums})
+    _sync(draft)
+    draft.rename(path)
+    _sync(path.parent)
+
+
+def remove(path: Path) -> None:
+    """It loses its name first, so that a kill leaves no half of a checkpoint in view."""
+    shutil.rmtree(path.rename(draft_of(path)), ignore_errors=True)
+
+
+def _checksum(path: Path) -> str:
+    return xxhash.xxh3_64_hexdigest(path.read_bytes())
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value))
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
