@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -11,11 +10,11 @@ import time
 
 import psutil
 import pytest
-from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.metrics.made_up import INFO, config_for, evaluation, read, step
 from tests.metrics.wandb_server import Server
 from trainer.metrics import Tracker
+from trainer.metrics.segments import records
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -41,24 +40,9 @@ def server(tmp_path_factory, monkeypatch):
     server.server_close()
 
 
-def records(file):
-    """A .wandb file is a 7-byte header and a LevelDB log: records in pieces, in blocks of 32 KiB."""
-    data, at, pieces = file.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if -at % 32768 in range(1, 7):
-            at += -at % 32768
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pieces += data[at + 7 : at + 7 + length]
-        at += 7 + length
-        if kind in (1, 4) and at <= len(data):  # whole, or the last piece
-            yield Record.FromString(pieces)
-            pieces = b""
-
-
 def offline(folder, kind):
     files = folder.glob("wandb/offline-*/*.wandb")
-    return [getattr(record, kind) for file in files for record in records(file) if record.HasField(kind)]
+    return [getattr(record, kind) for file in files for record, _ in records(file) if record.HasField(kind)]
 
 
 def values(items):
@@ -83,6 +67,12 @@ def job(config, numbers, state=None, save_at=None):
             if number == (save_at or numbers[-1]):
                 state = json.loads(json.dumps(tracker.state_dict()))
     return state
+
+
+def upload(folder, server):
+    subprocess.run([sys.executable, "-m", "wandb", "sync", folder / "wandb"], check=True, timeout=120)
+    (run,) = server.runs
+    return server.history(run)
 
 
 def wait_until(condition):
@@ -121,45 +111,36 @@ def test_an_offline_run_has_every_key_across_a_resume_and_uploads_as_one(tmp_pat
     }
     assert any(metric.glob_name == "*" and metric.step_metric == AXIS for metric in offline(tmp_path, "metric"))
     first, second = offline(tmp_path, "run")
-    assert first.run_id == second.run_id == state["wandb"]["id"]
+    assert first.run_id == second.run_id == state["wandb_id"]
     described = values(first.config.update)
     assert described["optim"]["lr"] == 2e-4 and described["data_summary"]["records"] == 200
 
     assert f"wandb sync {tmp_path / 'wandb'}" in caplog.text
-    subprocess.run([sys.executable, "-m", "wandb", "sync", tmp_path / "wandb"], check=True, timeout=120)
-    assert list(server.runs) == [first.run_id]
-    assert [point[AXIS] for point in server.history(first.run_id)] == [1, 2, 3, 3, 4, 5, 6, 6]
+    assert [point[AXIS] for point in upload(tmp_path, server)] == [1, 2, 3, 3, 4, 5, 6, 6]
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] + server.uploads
     assert not any(secret in data for data in written for secret in (KEY.encode(), b"hunter2", b"s3cr3t"))
 
 
-def test_offline_points_lost_in_a_kill_are_sent_again(tmp_path):
+@pytest.mark.parametrize("points_kept", [None, 0, 1])
+def test_segments_torn_by_a_kill_upload_as_one_run_with_no_gap(tmp_path, server, points_kept):
     config = config_for(tmp_path, wandb={"mode": "offline"})
     state = job(config, range(1, 4))
-    before = {path: path.read_bytes() for path in tmp_path.glob("wandb/**/*") if path.is_file()}
+    note, earlier = (tmp_path / "wandb/run.json").read_bytes(), set(tmp_path.rglob("*.wandb"))
     state = job(config, range(4, 9), state, save_at=6)
-    for path in tmp_path.glob("wandb/**/*"):  # the worst that a kill can do: none of that job was flushed
-        if path.is_file():
-            path.write_bytes(before.get(path, b""))
+    # As after a kill: no clean close was noted, and the file is empty or ends inside a record.
+    (tmp_path / "wandb/run.json").write_bytes(note)
+    (torn,) = set(tmp_path.rglob("*.wandb")) - earlier
+    ends = [end for record, end in records(torn) if record.HasField("history")]
+    os.truncate(torn, 0 if points_kept is None else ends[points_kept] - 20)
     job(config, range(7, 10), state)
-    assert steps_of(offline_points(tmp_path)) == list(range(1, 10))
-    assert steps_of(offline_points(tmp_path), "eval/loss") == [3, 6, 9]
-
-
-def test_a_checkpoint_counts_as_safe_only_what_is_on_disk(tmp_path):
-    with Tracker(config_for(tmp_path, wandb={"mode": "offline"}), INFO) as tracker:
-        for number in range(1, 101):
-            tracker.step(step(number))
-            time.sleep(0.5)
-            if safe := tracker.state_dict()["wandb"]["safe"]:
-                break
-        assert steps_of(offline_points(tmp_path))[:safe] == list(range(1, safe + 1)) != []
+    points = upload(tmp_path, server)
+    assert [point[AXIS] for point in points] == [1, 2, 3, 3, 4, 5, 6, 6, 7, 8, 9, 9]
 
 
 def test_online_a_kill_leaves_no_gap_and_repeated_steps_are_not_discarded(tmp_path, server):
     config = config_for(tmp_path, wandb={"project": "tuning"})
     state = job(config, range(1, 6))
-    run = state["wandb"]["id"]
+    run = state["wandb_id"]
     # As after a kill: no clean close was noted, and only two steps had been uploaded.
     (tmp_path / "wandb/run.json").unlink()
     kept = server.lines(run)[:2]
@@ -173,7 +154,7 @@ def test_online_a_kill_leaves_no_gap_and_repeated_steps_are_not_discarded(tmp_pa
 
 def test_a_restart_before_any_checkpoint_is_the_same_run_unless_the_config_changed(tmp_path):
     configs = [config_for(tmp_path, wandb={"mode": "offline"}, optim={"lr": lr}) for lr in (1e-4, 1e-4, 1e-5)]
-    first, again, changed = (job(config, [1])["wandb"]["id"] for config in configs)
+    first, again, changed = (job(config, [1])["wandb_id"] for config in configs)
     assert first == again != changed
 
 

@@ -1,7 +1,7 @@
 """Sends the log to wandb from a thread of its own, so that no failure or delay there reaches training.
 
 Each job is a segment of one wandb run. wandb buffers what it is given, and a kill loses that buffer, so a
-segment begins by sending again whatever is not known to be safe. Points carry `train/global_step` and never
+segment begins by sending again whatever did not arrive. Points carry `train/global_step` and never
 wandb's own step, which would make it discard steps that a resumed run repeats.
 """
 
@@ -13,8 +13,6 @@ import re
 import secrets
 import shlex
 import threading
-import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,8 +29,8 @@ log = logging.getLogger(__name__)
 AXIS = "train/global_step"
 SECTIONS = ("tokens/", "throughput/", "time/", "memory/")
 WITHOUT_PANEL = (*(f"train/{section}" for section in SECTIONS), "eval/memory/rank")
-FLUSH_SECONDS = 1.0  # how often an offline segment is written out
-SAFE_SECONDS = 10.0  # after which a point is surely in it
+
+Position = tuple[float, bool]  # a step, and whether its evaluation is included
 
 
 def wandb_point(entry: Entry) -> Entry:
@@ -54,7 +52,7 @@ def wandb_point(entry: Entry) -> Entry:
 class Dashboard:
     """Follows `history`, the run's growing list of JSON entries."""
 
-    def __init__(self, config: Config, info: RunInfo, history: Sequence[str], state: dict | None) -> None:
+    def __init__(self, config: Config, info: RunInfo, history: Sequence[str], run_id: str | None) -> None:
         self._config, self._history = config, history
         self._earlier = len(history)  # entries from earlier jobs
         self._folder = config.run_dir.absolute() / "wandb"
@@ -69,15 +67,11 @@ class Dashboard:
             }
         )
         self._digest = digest(config.model_dump_json())
-        self._id, self._safe = self._identify(state)  # entries before `_safe` need not be sent again
-        self._unflushed: deque[tuple[float, int]] = deque()  # offline: when the log was sent, and how much
+        self.id, self._safe = self._identify(run_id)  # the first `_safe` entries have arrived
         self._wake = threading.Event()
         self._exit_code: int | None = None
         self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
         self._thread.start()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"id": self._id, "safe": self._safe}
 
     def wake(self) -> None:
         self._wake.set()
@@ -87,27 +81,31 @@ class Dashboard:
         self.wake()
         self._thread.join(3 * self._config.wandb.timeout_seconds + 60)
 
-    def _identify(self, state: dict | None) -> tuple[str, int]:
+    def _identify(self, run_id: str | None) -> tuple[str, int]:
         """The note beside the segments knows of a clean close, and of a job killed before any checkpoint."""
         note = {}
         with contextlib.suppress(OSError, ValueError):
             note = json.loads((self._folder / "run.json").read_bytes())
-        if state:
-            closed = note["safe"] if note.get("id") == state["id"] else 0
-            return state["id"], min(max(state["safe"], closed), len(self._history))
+        if run_id:
+            return run_id, min(note["safe"], self._earlier) if note.get("id") == run_id else 0
         return note["id"] if note.get("config") == self._digest else secrets.token_hex(6), 0
 
     def _write_note(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._folder / "run.json", [json.dumps(self.state_dict() | {"config": self._digest})])
+        write_atomically(
+            self._folder / "run.json", [json.dumps({"id": self.id, "safe": self._safe, "config": self._digest})]
+        )
 
     def _serve(self) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         for mode, then in ((self._config.wandb.mode, "Logging offline"), ("offline", "Going on without it")):
             try:
                 self._write_note()
+                reached = self._mend_segments()
                 with self._segment(mode) as run:
-                    self._follow(run)
+                    if run.resumed:  # the server does not say whether its last step's evaluation arrived
+                        reached = max(reached, (run.summary.get(AXIS, -1), False))
+                    self._follow(run, self._first_missing(reached))
                 self._safe = len(self._history)
                 self._write_note()
                 return
@@ -125,7 +123,7 @@ class Dashboard:
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 raise PermissionError("there is no API key; run `wandb login`")
             run = wandb.init(
-                id=self._id,
+                id=self.id,
                 resume="allow",  # offline too: `wandb sync` then appends segments instead of overwriting
                 mode=mode,
                 project=options.project or "espalier",
@@ -143,7 +141,6 @@ class Dashboard:
                     init_timeout=options.timeout_seconds,
                     finish_timeout=options.timeout_seconds,
                     finish_timeout_raises=True,
-                    x_transaction_log_flush_interval=FLUSH_SECONDS,
                 ),
             )
             if run.offline:
@@ -157,12 +154,11 @@ class Dashboard:
             with contextlib.suppress(Exception):
                 wandb.teardown(self._exit_code)
 
-    def _follow(self, run: Any) -> None:
+    def _follow(self, run: Any, sent: int) -> None:
         """Sends entries as they come, until the run is closed."""
         run.define_metric(AXIS)
         run.define_metric("*", step_metric=AXIS, step_sync=True)
         seen: set[str] = set()
-        sent = self._first_missing(run.summary.get(AXIS, -1) if run.resumed else -1)
         while True:
             self._wake.clear()
             closing = self._exit_code is not None
@@ -176,22 +172,22 @@ class Dashboard:
                 sent += 1
             if closing:
                 return
-            if run.offline:
-                self._note_sent(sent)
             self._wake.wait()
 
-    def _first_missing(self, last_step: int) -> int:
-        """Where to start, given the last step on the server. That step's evaluation may not have arrived."""
+    def _mend_segments(self) -> Position:
+        """Returns how far this run's offline segments reach."""
+        from trainer.metrics.segments import mend
+
+        ends = {path: mend(path) for path in self._folder.glob("offline-*/*.wandb")}
+        ours = [point for path, point in ends.items() if point and path.stem == f"run-{self.id}"]
+        return max(((point[AXIS], "eval/loss" in point) for point in ours), default=(-1, False))
+
+    def _first_missing(self, reached: Position) -> int:
+        """The first entry that wandb lacks. This job's own entries are always sent."""
         index = self._safe
         for line in self._history[index : self._earlier]:
             entry = json.loads(line)
-            if (entry["step"], "eval_loss" in entry) > (last_step, False):
+            if (entry["step"], "eval_loss" in entry) > reached:
                 break
             index += 1
         return index
-
-    def _note_sent(self, sent: int) -> None:
-        now = time.monotonic()
-        self._unflushed.append((now, sent))
-        while self._unflushed[0][0] < now - SAFE_SECONDS:
-            self._safe = self._unflushed.popleft()[1]

@@ -50,13 +50,13 @@ class Tracker:
         self._writer = Writer(config.run_dir)
         self._console: Console | None = None
         self._dashboard: Dashboard | None = None
-        self._wandb_state = saved.get("wandb")
+        self._wandb_id = saved.get("wandb_id")
 
     def __enter__(self) -> Self:
         if self._leads:
             self._console = Console(self._totals.step, self._info.total_steps)
             if self._config.wandb.enabled:
-                self._dashboard = Dashboard(self._config, self._info, self._history, self._wandb_state)
+                self._dashboard = Dashboard(self._config, self._info, self._history, self._wandb_id)
         self._report(slow_kernels(self._info, self._totals.step))
         return self
 
@@ -137,7 +137,7 @@ class Tracker:
             "totals": asdict(self._totals),
             "watch": asdict(self._watch),
             "saves": asdict(self._saves),
-            "wandb": self._dashboard.state_dict() if self._dashboard else self._wandb_state,
+            "wandb_id": self._dashboard.id if self._dashboard else self._wandb_id,
         }
 
     def _log(self, entry: entries.Entry, record: StepRecord | EvalRecord) -> None:
