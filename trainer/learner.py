@@ -82,7 +82,7 @@ class Learner:
         self.unreached = out_of_reach(scorer.runner.blocks) if config.adapter.name != "none" else []
         self.kernels = Kernels() if scorer.unpacked else choose_kernels(device, dtype, *mixer_shapes(scorer))
         settings = choose_settings(config, scorer, self.world, workload)
-        weights = FreshWeights(scorer, base, config.train.seed)
+        weights = FreshWeights(scorer, base, config, device)
         self.engine = build_engine(Setup(settings.engine, scorer, weights, dtype, config, self.world))
         self.compiled = not scorer.unpacked and self._worth_compiling(workload)
         if self.compiled:

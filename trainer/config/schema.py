@@ -35,7 +35,8 @@ class AdapterConfig(Section):
     alpha: PositiveFloat = 32.0
     dropout: Fraction = 0.0
     targets: Annotated[list[str], Field(min_length=1)] | None = None
-    embeddings: Switch = "auto"
+    embeddings: Literal["auto", "all", "none"] = "auto"
+    token_ids: list[NonNegativeInt] = []
 
 
 class PackingConfig(Section):
@@ -131,6 +132,14 @@ class Config(Section):
             raise ValueError(
                 f"parallel={engine} cannot offload weights. Use parallel.offload=optimizer or parallel={nearest}"
             )
+        if self.adapter.name == "qlora" and engine == "zero3":
+            raise ValueError("parallel=zero3 cannot shard 4-bit weights. Use parallel=fsdp with adapter=qlora")
+        if self.adapter.name == "qlora" and self.precision == "fp8":
+            raise ValueError("precision=fp8 cannot run on 4-bit weights. Use precision=bf16, or adapter=lora")
+        if self.optim.name == "adamw8bit" and offload != "none":
+            raise ValueError("optim=adamw8bit cannot be offloaded. Use optim=adamw, or parallel.offload=none")
+        if self.adapter.token_ids and (self.adapter.name == "none" or self.adapter.embeddings == "all"):
+            raise ValueError("Every row of the embeddings is trained already. Leave adapter.token_ids out")
         return self
 
     @property

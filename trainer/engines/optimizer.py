@@ -1,39 +1,34 @@
 """Clipping and the update, on a rank's pieces. Every engine runs this same code."""
 
 import math
-from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from trainer.config.schema import OptimConfig
 from trainer.engines.pieces import Piece
+from trainer.engines.rules import AdamW, AdamW8bit, Sgd, State
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-STREAM_ELEMENTS = 2**26  # how much offloaded state visits the device at a time
+RULES = {"sgd": Sgd, "adamw": AdamW, "adamw8bit": AdamW8bit}
 
 
 class Optimizer:
     def __init__(
-        self,
-        config: OptimConfig,
-        masters: dict[str, Piece],
-        device: torch.device,
-        replicas: int,
-        offload: bool,
+        self, config: OptimConfig, masters: dict[str, Piece], device: torch.device, replicas: int, offload: bool
     ) -> None:
         """`replicas` ranks hold each element. With `offload`, the moments stay in host memory."""
-        self.config, self.device, self.replicas, self.offload = config, device, replicas, offload
+        self.config, self.device, self.replicas = config, device, replicas
         self.steps = 0
-        self.moments = {
-            kind: {name: replace(piece, values=self._zeros(piece.values)) for name, piece in masters.items()}
-            for kind in (MOMENTS if config.name != "sgd" else ())
-        }
+        self._rule = RULES[config.name](config, masters, offload)
 
-    def _zeros(self, like: Tensor) -> Tensor:
-        return torch.zeros(len(like), pin_memory=like.is_cuda) if self.offload else torch.zeros_like(like)
+    def state(self) -> State:
+        """Each kind of moment by parameter, in fp32. After writing to it, call `restore`."""
+        return self._rule.state()
+
+    def restore(self, state: State, steps: int) -> None:
+        self._rule.restore(state)
+        self.steps = steps
 
     @torch.no_grad()
     def step(self, masters: dict[str, Piece], grads: dict[str, Tensor], lr: float) -> float:
@@ -49,9 +44,9 @@ class Optimizer:
         # As in Transformers' Trainer, biases and norm weights do not decay.
         for decays in (True, False):
             if names := [name for name in grads if (len(masters[name].shape) > 1) == decays]:
-                state = [[kind[name].values for name in names] for kind in self.moments.values()]
-                tensors = [masters[name].values for name in names], [grads[name] for name in names], *state
-                self._update(tensors, lr, self.config.weight_decay * decays)
+                weights = [masters[name].values for name in names]
+                decay = self.config.weight_decay * decays
+                self._rule.update(names, weights, [grads[name] for name in names], self.steps, lr, decay)
         return norm
 
     def _norm(self, grads: list[Tensor]) -> float:
@@ -62,39 +57,3 @@ class Optimizer:
             squares += torch.stack(norms).double().square().sum().to(self.device)
         dist.all_reduce(squares)
         return math.sqrt(squares.item() / self.replicas)
-
-    def _update(self, tensors: tuple[list[Tensor], ...], lr: float, decay: float) -> None:
-        """tensors: weights, gradients, then each moment."""
-        if self.config.name == "sgd":
-            weights, grads = tensors
-            torch._foreach_mul_(weights, 1 - lr * decay)
-            torch._foreach_add_(weights, grads, alpha=-lr)
-        elif not self.offload:
-            self._adamw(tensors, lr, decay)
-        else:
-            for piece in zip(*tensors, strict=True):
-                for weight, grad, *kept in zip(*(x.split(STREAM_ELEMENTS) for x in piece), strict=True):
-                    visiting = [x.to(weight.device, non_blocking=True, copy=True) for x in kept]
-                    self._adamw(tuple([x] for x in (weight, grad, *visiting)), lr, decay)
-                    torch._foreach_copy_(kept, visiting)
-
-    def _adamw(self, tensors: tuple[list[Tensor], ...], lr: float, decay: float) -> None:
-        weights, grads, means, squares = tensors
-        done = list(torch.full((len(weights),), self.steps - 1.0, device=weights[0].device))
-        beta1, beta2 = self.config.betas
-        adamw(
-            weights,
-            grads,
-            means,
-            squares,
-            [],
-            done,
-            fused=True,
-            amsgrad=False,
-            beta1=beta1,
-            beta2=beta2,
-            lr=lr,
-            weight_decay=decay,
-            eps=self.config.eps,
-            maximize=False,
-        )

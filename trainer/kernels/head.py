@@ -1,6 +1,7 @@
 """Target log-probabilities from hidden states, a chunk of logits at a time."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,61 +29,71 @@ def label_softmax(logits: Tensor, labels: Tensor, cap: float | None, slope: bool
     return picked, gradient.to(logits.dtype)
 
 
-def target_logprobs(
-    hidden: Tensor, weight: Tensor, labels: Tensor, cap: float | None, softmax: Softmax = label_softmax
-) -> Tensor:
-    """hidden: [targets, width]. weight: [vocabulary, width]. labels and the fp32 result: [targets]."""
+@dataclass(frozen=True)
+class Scoring:
+    labels: Tensor  # [targets]
+    row_ids: Tensor | None = None  # [tokens], the rows of the weight that trained rows replace
+    cap: float | None = None
+    softmax: Softmax = label_softmax
+
+    def chunks(
+        self, hidden: Tensor, weight: Tensor, rows: Tensor | None, slope: bool
+    ) -> Iterator[tuple[slice, Tensor, Any]]:
+        size = chunk_rows(len(weight), hidden.device.type)
+        for start in range(0, len(hidden), size):
+            part = slice(start, start + size)
+            logits = hidden[part] @ weight.T
+            if rows is not None:
+                logits[:, self.row_ids] = hidden[part] @ rows.T
+            yield part, *self.softmax(logits, self.labels[part], self.cap, slope)
+
+
+def target_logprobs(hidden: Tensor, weight: Tensor, rows: Tensor | None, scoring: Scoring) -> Tensor:
+    """hidden: [targets, width]. weight: [vocabulary, width]. rows: [tokens, width]. Returns [targets], in fp32."""
     if not torch.is_grad_enabled():
-        return torch.cat([picked for _, picked, _ in _chunks(hidden, weight, labels, cap, softmax, False)])
-    return (_TrainedHead if weight.requires_grad else _FrozenHead).apply(hidden, weight, labels, cap, softmax)
-
-
-def _chunks(
-    hidden: Tensor, weight: Tensor, labels: Tensor, cap: float | None, softmax: Softmax, slope: bool
-) -> Iterator[tuple[slice, Tensor, Any]]:
-    size = chunk_rows(len(weight), hidden.device.type)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        yield rows, *softmax(hidden[rows] @ weight.T, labels[rows], cap, slope)
+        return torch.cat([picked for _, picked, _ in scoring.chunks(hidden, weight, rows, False)])
+    if weight.requires_grad:
+        return _TrainedHead.apply(hidden, weight, scoring)
+    return _FrozenHead.apply(hidden, weight, rows, scoring)
 
 
 class _FrozenHead(torch.autograd.Function):
     """Two products: a target's gradient is one vector, which the forward chunk can already produce."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, cap: float | None, softmax: Softmax
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor | None, scoring: Scoring) -> Tensor:
         out, direction = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
-        for rows, picked, slope in _chunks(hidden, weight, labels, cap, softmax, True):
-            out[rows] = picked
-            torch.mm(slope, weight, out=direction[rows])
-        ctx.save_for_backward(direction)
+        row_slopes = []
+        for part, picked, slope in scoring.chunks(hidden, weight, rows, True):
+            out[part] = picked
+            torch.mm(slope, weight, out=direction[part])
+            if rows is not None:
+                row_slopes.append(slope[:, scoring.row_ids])
+                direction[part].addmm_(row_slopes[-1], rows - weight[scoring.row_ids])
+        ctx.save_for_backward(direction, *([torch.cat(row_slopes), hidden] if row_slopes else []))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (direction,) = ctx.saved_tensors
-        return (grad[:, None] * direction).to(direction.dtype), None, None, None, None
+        direction, *for_rows = ctx.saved_tensors
+        by_rows = (grad[:, None] * for_rows[0]).to(direction.dtype).T @ for_rows[1] if for_rows else None
+        return (grad[:, None] * direction).to(direction.dtype), None, by_rows, None
 
 
 class _TrainedHead(torch.autograd.Function):
     """The weight's gradient needs each target's own weight, so the backward pass forms the logits again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, cap: float | None, softmax: Softmax
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, labels)
-        ctx.options = cap, softmax
-        return target_logprobs(hidden, weight, labels, cap, softmax)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, scoring: Scoring) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.scoring = scoring
+        return target_logprobs(hidden, weight, None, scoring)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels = ctx.saved_tensors
-        cap, softmax = ctx.options
+        hidden, weight = ctx.saved_tensors
         by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        for rows, _, slope in _chunks(hidden, weight, labels, cap, softmax, True):
-            by_hidden[rows] = grad[rows, None] * (slope @ weight)
-            by_weight += slope.T @ (grad[rows, None] * hidden[rows]).to(hidden.dtype)
-        return by_hidden, by_weight.to(weight.dtype), None, None, None
+        for part, _, slope in ctx.scoring.chunks(hidden, weight, None, True):
+            by_hidden[part] = grad[part, None] * (slope @ weight)
+            by_weight += slope.T @ (grad[part, None] * hidden[part]).to(hidden.dtype)
+        return by_hidden, by_weight.to(weight.dtype), None

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.model.lora import add_lora, initial_lora
+from trainer.kernels.nf4 import read_codes, read_scales
+from trainer.model.embeddings import train_embeddings
+from trainer.model.lora import LoraLinear, initial_lora, lora_targets
+from trainer.model.projection import Form, Projection, find_linears
 from trainer.model.scorer import Scorer
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import BaseWeights, Weights
@@ -18,8 +21,16 @@ def compute_dtype(config: Config) -> torch.dtype:
 
 def adapt(lm: torch.nn.Module, config: Config) -> Scorer:
     scorer = Scorer(lm)
-    if config.adapter.name != "none":
-        add_lora(lm, config.adapter)
+    adapter, linears = config.adapter, find_linears(lm)
+    form: Form = "nf4" if adapter.name == "qlora" else "fp8" if config.precision == "fp8" else "plain"
+    adapted: set[str] = set()
+    if adapter.name != "none":
+        adapted = lora_targets(linears, adapter.targets)
+        lm.requires_grad_(False)
+        train_embeddings(scorer, adapter)
+    for name, linear in linears.items():
+        if name in adapted or form != "plain":
+            lm.set_submodule(name, LoraLinear(linear, form, adapter) if name in adapted else Projection(linear, form))
     return scorer
 
 
@@ -39,13 +50,26 @@ def open_model(config: Config, folder: Path) -> tuple[Scorer, BaseWeights]:
 
 
 class FreshWeights:
-    """The base weights, and a new adapter."""
+    """Every parameter's starting values: the base weights, quantized where asked for, and a new adapter."""
 
-    def __init__(self, scorer: Scorer, base: Weights, seed: int) -> None:
-        self.base, self.seed = base, seed
-        self.lora = {name: p.shape for name, p in scorer.lm.named_parameters() if ".lora_" in name}
+    def __init__(self, scorer: Scorer, base: Weights, config: Config, device: torch.device) -> None:
+        self.base, self.config, self.device = base, config, device
+        self.parameters = {name: (p.shape, p.dtype) for name, p in scorer.lm.named_parameters()}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        if name in self.lora:
-            return initial_lora(name, self.lora[name], self.seed).flatten()[start:stop]
-        return self.base.read(name, start, stop)
+        (shape, dtype), (module, _, kind) = self.parameters[name], name.rpartition(".")
+
+        def weight(start: int, stop: int) -> Tensor:
+            return self.base.read(f"{module}.weight", start, stop).to(self.device, compute_dtype(self.config))
+
+        if kind in ("lora_A", "lora_B"):
+            return initial_lora(name, shape, self.config.train.seed).flatten()[start:stop]
+        if kind == "token_rows":
+            rows = [
+                self.base.read(f"{module}.weight", i * shape[1], (i + 1) * shape[1])
+                for i in self.config.adapter.token_ids
+            ]
+            return torch.cat(rows)[start:stop]
+        if kind == "weight_scales":
+            return read_scales(weight, start, stop)
+        return read_codes(weight, start, stop) if dtype == torch.uint8 else self.base.read(name, start, stop)

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,34 +12,30 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.config.schema import AdapterConfig
 from trainer.errors import UserError, suggest
+from trainer.model.projection import Form, Projection
 
 
-class LoraLinear(nn.Module):
-    """weight: [out, in], or [in, out] if `transposed`. lora_A: [rank, in]. lora_B: [out, rank]."""
+class LoraLinear(Projection):
+    """lora_A: [rank, in]. lora_B: [out, rank]."""
 
-    def __init__(self, base: Any, config: AdapterConfig) -> None:
-        super().__init__()
-        self.weight, self.bias = base.weight, base.bias
-        self.transposed = isinstance(base, Conv1D)
-        self.out_features, self.in_features = base.weight.shape[:: -1 if self.transposed else 1]
+    def __init__(self, base: Any, form: Form, config: AdapterConfig) -> None:
+        super().__init__(base, form)
         self.lora_A = nn.Parameter(base.weight.new_empty(config.rank, self.in_features))
         self.lora_B = nn.Parameter(base.weight.new_empty(self.out_features, config.rank))
         self.scale, self.dropout = config.alpha / config.rank, config.dropout
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features)
+    def project(self, rows: Tensor) -> Tensor:
         low = F.linear(F.dropout(rows, self.dropout, self.training) if self.dropout else rows, self.lora_A)
-        out = F.linear(rows, self.weight.T if self.transposed else self.weight, self.bias)
-        return torch.addmm(out, low * self.scale, self.lora_B.T).view(*x.shape[:-1], -1)
+        return torch.addmm(super().project(rows), low * self.scale, self.lora_B.T)
 
 
-def add_lora(lm: Any, config: AdapterConfig) -> None:
-    """Freeze the model, and adapt the linear layers whose names end in one of the targets (default: all)."""
-    head = lm.get_output_embeddings()
-    linears = {name: m for name, m in lm.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
-    chosen = linears if config.targets is None else {}
-    for target in config.targets or []:
-        matches = {name: m for name, m in linears.items() if f".{name}".endswith(f".{target}")}
+def lora_targets(linears: Collection[str], targets: list[str] | None) -> set[str]:
+    """The linear layers whose names end in one of the targets; with no targets, all of them."""
+    if not linears:
+        raise UserError("This model has no linear layer that LoRA can adapt. Use adapter=none.")
+    chosen = set(linears if targets is None else ())
+    for target in targets or []:
+        matches = {name for name in linears if f".{name}".endswith(f".{target}")}
         if not matches:
             known = sorted({name.rpartition(".")[2] for name in linears})
             raise UserError(
@@ -46,11 +43,7 @@ def add_lora(lm: Any, config: AdapterConfig) -> None:
                 f"{suggest(target, known)} Choices: {', '.join(known)}."
             )
         chosen |= matches
-    if not chosen:
-        raise UserError("This model has no linear layer that LoRA can adapt. Use adapter=none.")
-    lm.requires_grad_(False)
-    for name, module in chosen.items():
-        lm.set_submodule(name, LoraLinear(module, config))
+    return chosen
 
 
 def out_of_reach(blocks: list[nn.Module]) -> list[str]:
@@ -59,7 +52,7 @@ def out_of_reach(blocks: list[nn.Module]) -> list[str]:
         f"{prefix}.{name}".lstrip(".")
         for block in blocks
         for prefix, module in block.named_modules()
-        if type(module) not in (LoraLinear, nn.Linear, Conv1D, nn.Conv1d)
+        if type(module) not in (LoraLinear, Projection, nn.Linear, Conv1D, nn.Conv1d)
         for name, parameter in module.named_parameters(recurse=False)
         if parameter.ndim > 1
     }

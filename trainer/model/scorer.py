@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.kernels.head import Softmax, label_softmax, target_logprobs
+from trainer.kernels.head import Scoring, Softmax, label_softmax, target_logprobs
 from trainer.kernels.layout import Kernels, Layout, upload
 from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
 from trainer.model.families import FAMILIES, why_unpacked
@@ -31,6 +31,10 @@ class Head(nn.Module):
         super().__init__()
         self.weight, self.cap = weight, cap
         self.softmax: Softmax = label_softmax
+        self.token_ids: Tensor | None  # [tokens], whose rows of the weight `token_rows` replaces
+        self.token_rows: nn.Parameter | None
+        self.register_buffer("token_ids", None, persistent=False)
+        self.register_parameter("token_rows", None)
 
     def compile_softmax(self) -> None:
         compiled = compile_rows(label_softmax)
@@ -42,7 +46,9 @@ class Head(nn.Module):
         self.softmax = softmax
 
     def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return target_logprobs(hidden, self.weight, labels, self.cap, self.softmax)
+        return target_logprobs(
+            hidden, self.weight, self.token_rows, Scoring(labels, self.token_ids, self.cap, self.softmax)
+        )
 
 
 class Scorer(nn.Module):

@@ -1,5 +1,7 @@
 """What a model's arithmetic costs, read off its skeleton."""
 
+import torch
+
 from trainer.kernels.choose import AttentionShape, DeltaShape
 from trainer.model.qwen3_5 import ForestDeltaNet
 from trainer.model.scorer import Scorer
@@ -15,12 +17,17 @@ def mixer_shapes(scorer: Scorer) -> tuple[AttentionShape, DeltaShape | None]:
     return attention, next((m.shape for m in scorer.modules() if isinstance(m, ForestDeltaNet)), None)
 
 
+def _flops(matrix: torch.Tensor) -> int:
+    weights = matrix.numel() * (2 if matrix.dtype == torch.uint8 else 1)  # NF4 keeps two in a byte
+    return weights * (6 if matrix.requires_grad else 4)
+
+
 def training_flops(scorer: Scorer) -> Cost:
     """FLOPs of the forward and backward passes, recomputation aside. Call it before the model is sharded."""
     config = scorer.lm.config
     head = scorer.lm.get_output_embeddings().weight
-    matrices = [p for block in scorer.runner.blocks for p in block.parameters() if p.ndim == 2]
-    token, target = (sum(p.numel() * (6 if p.requires_grad else 4) for p in each) for each in (matrices, [head]))
+    token = sum(_flops(p) for block in scorer.runner.blocks for p in block.parameters() if p.ndim == 2)
+    target = _flops(head)
     if scorer.unpacked:
         return Cost(max(token, 1), 0, target)
 

@@ -1,0 +1,56 @@
+"""Frozen weights in bitsandbytes' NF4. codes: [blocks, 32], two weights a byte. scales: [blocks].
+
+A block is quantized by itself, so a rank can produce its shard from its own part of the file.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BLOCK = 64
+Reader = Callable[[int, int], Tensor]  # a stretch of the flattened original
+
+
+def read_codes(original: Reader, start: int, stop: int) -> Tensor:
+    from bitsandbytes.functional import quantize_4bit
+
+    first = start * 2 // BLOCK * BLOCK
+    codes, _ = quantize_4bit(original(first, math.ceil(stop * 2 / BLOCK) * BLOCK), blocksize=BLOCK, quant_type="nf4")
+    return codes.flatten()[start - first // 2 : stop - first // 2]
+
+
+def read_scales(original: Reader, start: int, stop: int) -> Tensor:
+    """A block's scale is one of its weights, so the compute type holds it exactly."""
+    return original(start * BLOCK, stop * BLOCK).view(-1, BLOCK).abs().amax(1)
+
+
+@torch.library.custom_op("espalier::nf4_product", mutates_args=())
+def nf4_product(x: Tensor, codes: Tensor, scales: Tensor, transpose: bool) -> Tensor:
+    """x @ weight, or x @ weight.T. An operator, so that nothing keeps the dequantized weight for later."""
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    other = len(codes) * BLOCK // x.shape[1]
+    shape = torch.Size((other, x.shape[1]) if transpose else (x.shape[1], other))
+    state = QuantState(scales.float(), shape, blocksize=BLOCK, quant_type="nf4", dtype=x.dtype)
+    weight = dequantize_4bit(codes.view(-1, 1), state).view(shape)
+    return x @ (weight.T if transpose else weight)
+
+
+@nf4_product.register_fake
+def _(x: Tensor, codes: Tensor, scales: Tensor, transpose: bool) -> Tensor:
+    return x.new_empty(x.shape[0], codes.shape[0] * BLOCK // x.shape[1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, ctx.transpose = inputs
+    ctx.save_for_backward(codes, scales)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return nf4_product(grad, *ctx.saved_tensors, not ctx.transpose), None, None, None
+
+
+nf4_product.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,47 @@
+"""A decoder's linear layers, with their weight kept plain, in NF4, or multiplied in FP8."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trainer.kernels import fp8, nf4
+
+Form = Literal["plain", "nf4", "fp8"]
+
+
+def find_linears(lm: Any) -> dict[str, nn.Module]:
+    head = lm.get_output_embeddings()
+    return {name: m for name, m in lm.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
+
+
+class Projection(nn.Module):
+    """Replaces a linear layer. One whose sizes do not suit `form` stays plain."""
+
+    def __init__(self, base: Any, form: Form) -> None:
+        super().__init__()
+        self.weight, self.bias = base.weight, base.bias
+        self.transposed = isinstance(base, Conv1D)  # its weight is [in, out]
+        self.out_features, self.in_features = base.weight.shape[:: -1 if self.transposed else 1]
+        blocks, rest = divmod(base.weight.numel(), nf4.BLOCK)
+        unaligned = self.in_features % fp8.ALIGNMENT or self.out_features % fp8.ALIGNMENT
+        self.form = "plain" if (rest if form == "nf4" else unaligned) else form
+        if self.form == "nf4":
+            self.weight = nn.Parameter(base.weight.new_empty(blocks, nf4.BLOCK // 2, dtype=torch.uint8), False)
+            self.weight_scales = nn.Parameter(base.weight.new_empty(blocks), False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
+
+    def project(self, rows: Tensor) -> Tensor:
+        """[rows, in] -> [rows, out]"""
+        weight = self.weight.T if self.transposed else self.weight
+        if self.form == "plain":
+            return F.linear(rows, weight, self.bias)
+        if self.form == "nf4":
+            out = nf4.nf4_product(rows, self.weight, self.weight_scales, not self.transposed)
+        else:
+            out = fp8.Fp8Linear.apply(rows, weight)
+        return out if self.bias is None else out + self.bias
