@@ -60,6 +60,9 @@ class TensorFiles:
         with safe_open(self.paths[key], "pt") as file:
             return file.get_tensor(key)
 
+    def dtype(self, key: str) -> torch.dtype:
+        return self.read(key, 0, 1).dtype
+
     def read(self, key: str, start: int, stop: int) -> Tensor:
         if not self.shapes[key]:
             return self.tensor(key).flatten()[start:stop]
@@ -73,7 +76,7 @@ class BaseWeights:
     """A checkpoint's tensors under the names of the text decoder `lm`, as Transformers would load them."""
 
     def __init__(self, folder: Path, lm: Any) -> None:
-        self.files, self.lm = TensorFiles.of_model(folder), lm
+        self.folder, self.files, self.lm = folder, TensorFiles.of_model(folder), lm
         self.wrapper = next((w for w in WRAPPERS if any(key.startswith(w[0]) for key in self.files.paths)), None)
         self.keys: dict[str, str] = {}  # name -> the one key that holds it
         self._converters: dict[str, tuple[str, Any]] = {}  # name -> what builds it from several keys

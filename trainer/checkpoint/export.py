@@ -1,0 +1,86 @@
+"""Turns a checkpoint into a folder that PEFT, Transformers and vLLM load. It needs one process and no GPU."""
+
+import glob
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from trainer.cache import digest
+from trainer.checkpoint.card import Kind, model_card
+from trainer.checkpoint.export_adapter import write_adapter
+from trainer.checkpoint.export_files import write_json, write_small_files
+from trainer.checkpoint.export_model import write_model
+from trainer.checkpoint.store import WEIGHTS, Checkpoint, _sync, draft_of, remove
+from trainer.errors import UserError
+from trainer.model.skeleton import build_skeleton, read_text_config
+from trainer.model.weights import BaseWeights
+
+RECORD = "export.json"
+
+
+def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: Path | None = None) -> None:
+    """`out` appears whole or not at all. It must be new or empty, or hold this very export already.
+
+    `base_folder` is where the base model is now, if it has moved since training.
+    """
+    out, kind = Path(out).expanduser().resolve(), kind_of(checkpoint, merge)
+    weights = sorted(item for item in checkpoint.contents["checksums"].items() if item[0].startswith(f"{WEIGHTS}/"))
+    record = {"kind": kind, "step": checkpoint.step, "weights": digest(checkpoint.base.identity, weights)}
+    if _holds(out, record):
+        return
+    folder = checkpoint.base_folder(base_folder)
+    base = BaseWeights(folder, build_skeleton(read_text_config(folder), torch.float32))
+    with _drafting(out, checkpoint) as draft:
+        write_small_files(folder, draft, checkpoint.serving, adapter=kind == "adapter")
+        (draft / "README.md").write_bytes(model_card(checkpoint, kind, folder).encode())
+        (write_adapter if kind == "adapter" else write_model)(checkpoint, base, draft)
+        write_json(draft / RECORD, record | {"files": sorted(os.listdir(draft))})
+
+
+def kind_of(checkpoint: Checkpoint, merge: bool) -> Kind:
+    return "full" if checkpoint.config.adapter.name == "none" else "merged" if merge else "adapter"
+
+
+def _holds(out: Path, record: dict[str, Any]) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        found = json.loads((out / RECORD).read_bytes())
+        return all(found[key] == record[key] for key in record) and all((out / f).exists() for f in found["files"])
+    return False
+
+
+@contextmanager
+def _drafting(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
+    """A hidden folder, which becomes `out` once all of it is on the disk."""
+    try:
+        _check_free(out)
+        for abandoned in out.parent.glob(f".{glob.escape(out.name)}.{'?' * 8}.draft"):
+            remove(abandoned)
+        draft = draft_of(out)
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                _sync(path)
+            draft.rename(out)
+            _sync(out.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write the export {out}: {getattr(error, 'strerror', None) or error}. The checkpoint is whole. "
+            f"Give `trainer export` {checkpoint.path} and a folder that has room and can be written."
+        ) from None
+
+
+def _check_free(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} holds something else, and an export overwrites nothing. Give a new folder.")
+    if out.is_mount() or out == Path.cwd():
+        raise UserError(f"An export cannot take the place of {out}. Give a new folder in it, such as {out / 'model'}.")

@@ -1,0 +1,58 @@
+"""The small files that go with exported weights: config, tokenizer, chat template and generation config."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, GenerationConfig
+
+from trainer.data import Serving
+from trainer.data.tokenizer import model_facts
+from trainer.hub import INDEX, SMALL_FILES
+
+TERMS = ["LICENSE*", "NOTICE*"]
+GENERATION = "generation_config.json"
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_small_files(base: Path, folder: Path, serving: Serving | None, adapter: bool) -> None:
+    # Beside an adapter, a config.json would pass it off as a whole model.
+    left_out = [INDEX, "config.json"] if adapter else [INDEX]
+    if serving:
+        left_out += ["chat_template.*", "additional_chat_templates/*"]
+    for source in {path for pattern in SMALL_FILES + TERMS for path in base.glob(pattern) if path.is_file()}:
+        name = source.relative_to(base)
+        if not any(name.match(pattern) for pattern in left_out):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+    if serving:
+        _write_template(folder, serving.template)
+    _write_generation_config(base, folder, serving)
+
+
+def _write_template(folder: Path, template: str) -> None:
+    """Older tokenizers and processors hold a template in their config, and some readers look only there."""
+    (folder / "chat_template.jinja").write_bytes(template.encode())
+    for path in folder.glob("*_config.json"):
+        if "chat_template" in (config := json.loads(path.read_bytes())):
+            write_json(path, config | {"chat_template": template})
+
+
+def _write_generation_config(base: Path, folder: Path, serving: Serving | None) -> None:
+    """The base's own, which also stops where trained turns end."""
+    if (base / GENERATION).exists():
+        config = json.loads((base / GENERATION).read_bytes())
+    else:
+        model = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        config = GenerationConfig.from_model_config(model).to_diff_dict()
+    config.pop("_from_model_config", None)  # with it, a loader may go back to the model's config
+    if serving:
+        if ids := list(dict.fromkeys(serving.stop_token_ids + model_facts(base).eos_ids)):
+            config["eos_token_id"] = ids
+        if serving.stop_strings:
+            config["stop_strings"] = serving.stop_strings
+    write_json(folder / GENERATION, config)
