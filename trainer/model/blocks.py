@@ -36,6 +36,7 @@ class BlockRunner:
         self._compiled: Callable[..., Any] | None = None
         for index, block in enumerate(blocks):
             block.forward = partial(self._run, index)
+            block.register_forward_pre_hook(_require_grad)
 
     def compile(self) -> None:
         """One graph serves all blocks of a kind: their weights are its inputs."""
@@ -52,11 +53,16 @@ class BlockRunner:
     def _call(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._compiled is None:
             return _forward(block, hidden, *args, **kwargs)
-        if torch.is_grad_enabled() and not hidden.requires_grad:
-            hidden = hidden.detach().requires_grad_()  # or the first block would need a graph of its own
         mark_rows(1, hidden, *kwargs["position_embeddings"])
         return self._compiled(block, hidden, *args, **kwargs)
 
 
 def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
+
+
+def _require_grad(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Behind frozen embeddings, ZeRO-3 would release the first block too early, and it would compile apart."""
+    if args and torch.is_grad_enabled() and not args[0].requires_grad:
+        return args[0].detach().requires_grad_(), *args[1:]
+    return args
