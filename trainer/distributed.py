@@ -1,23 +1,28 @@
 """The ranks of a job: how they meet, agree and fail together."""
 
+import json
+import math
 import os
 import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from trainer.errors import UserError
+from trainer.stopping import STOPPED_EXIT_CODE, StopRequests
 
 T = TypeVar("T")
 POLL_SECONDS = 0.2
+LEAVING_SECONDS = 3.0  # how long a rank that ends the job waits for the others to hear of it
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,28 @@ class World:
             dist.all_gather_object(values, value, self.control)
         return values
 
+    def gather_on_first(self, value: T) -> list[T]:
+        """For large values: every rank's on rank 0, and none on the others."""
+        values = [] if self.rank else [value] * self.size
+        if self.size > 1:
+            dist.gather_object(value, values or None, 0, self.control)
+        return values
+
+    @contextmanager
+    def raising_together(self, kind: type[UserError]) -> Iterator[None]:
+        """If the block raises that kind of error on any rank, it does on all."""
+        failure = None
+        try:
+            yield
+        except kind as error:
+            failure = error
+        if first := next(filter(None, self.gather(failure)), None):
+            raise first
+
+    def aside(self) -> Self:
+        """The same ranks, for one other thread. Its gathers cannot cross this one's, and may wait on a slow disk."""
+        return replace(self, control=dist.new_group(backend="gloo", timeout=timedelta(days=1)))
+
     def synchronize(self) -> None:
         """Wait for this rank's device."""
         if self.device.type == "cuda":
@@ -43,8 +70,9 @@ class World:
 class Job:
     """The launcher's ranks, before and after they have a process group. With no launcher, one rank."""
 
-    def __init__(self, timeout_minutes: float) -> None:
-        self.timeout = timedelta(minutes=timeout_minutes)
+    def __init__(self, timeout_minutes: float, stops: StopRequests | None = None) -> None:
+        self.timeout, self._stops = timedelta(minutes=timeout_minutes), stops
+        self.has_work_to_save = False  # while it has none, a signal ends the job at once
         for key, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
             os.environ.setdefault(key, alone)
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -58,6 +86,23 @@ class Job:
         self.store.add(name, 1)
         while self.store.add(name, 0) < self.size:
             time.sleep(POLL_SECONDS / 4)
+
+    def share(self, name: str, value: T) -> T:
+        """Rank 0's JSON value, on every rank."""
+        if self.rank == 0:
+            self.store.set(f"{name}/value", json.dumps(value))
+        self.meet(name)
+        return json.loads(self.store.get(f"{name}/value"))
+
+    def stop_reason(self, seconds_needed: float) -> str | None:
+        """This rank's alone."""
+        return self._stops.reason(seconds_needed) if self._stops else None
+
+    def fail(self, error: UserError) -> NoReturn:
+        """For an error that all ranks found. Rank 0 raises it, and closes its files before the others are ended."""
+        if self.rank:
+            self.meet("never")
+        raise error
 
     def connect(self) -> World:
         device = torch.device("cpu")
@@ -80,41 +125,76 @@ class Job:
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """An error on one rank ends all ranks, even those inside a collective, with that rank's message only."""
-        if self.size == 1:
-            yield
-            return
         done = threading.Event()
-        watcher = threading.Thread(target=self._watch, args=(self.store.clone(), done), daemon=True)
+        store = self.store.clone() if self.size > 1 else self.store
+        watcher = threading.Thread(target=self._watch, args=(store, done), daemon=True)
         watcher.start()
         try:
             yield
+            self.has_work_to_save = True  # the outcome is settled, whatever signal comes now
             self.meet("finished")
+            self._leave()
         except Exception as error:
+            if self.size == 1:
+                raise
             done.set()
-            self._report(error)
-            os._exit(1)  # an orderly exit would wait for collectives that cannot finish
+            message = f"error: {error}"
+            if not isinstance(error, UserError):
+                message = f"error on rank {self.rank}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+            self._end(self.store, 1, message)
         finally:
             done.set()
             watcher.join()
 
-    def _report(self, error: Exception) -> None:
-        message = f"error: {error}\n"
-        if not isinstance(error, UserError):
-            message = f"error on rank {self.rank}:\n{''.join(traceback.format_exception(error))}"
-        try:
-            if self.store.add("failures", 1) == 1:
-                print(message, end="", file=sys.stderr, flush=True)
-                self.store.set("reported", "")
-            self.store.wait(["reported"], timedelta(seconds=10))
-        except dist.DistError:
-            pass  # the store went down with the rank that failed first
+    def _leave(self) -> None:
+        """Rank 0 may host the store, so it stays until the others have no more to ask."""
+        if self.rank == 0:
+            self.meet("left")
+        else:
+            with suppress(dist.DistError):
+                self.store.add("left", 1)
 
-    @staticmethod
-    def _watch(store: dist.Store, done: threading.Event) -> None:
+    def _watch(self, store: dist.Store, done: threading.Event) -> None:
         while not done.wait(POLL_SECONDS):
+            if not self.has_work_to_save and (reason := self.stop_reason(-math.inf)):
+                message = f"Stopped with nothing new to save, because {reason}. The same command carries on."
+                self._end(store, STOPPED_EXIT_CODE, message)
             try:
-                if store.check(["reported"]):
-                    os._exit(1)
+                if store.check(["exit_code"]):
+                    self._end(store, 1, "")
             except dist.DistError:
-                if not done.wait(5):  # rank 0 may host the store, and may just have finished
+                if not done.wait(LEAVING_SECONDS):  # its host is gone, or has just finished
                     os._exit(1)
+
+    def _end(self, store: dist.Store, code: int, message: str) -> NoReturn:
+        """The first rank to come here gives its message, and its exit code to all."""
+        with suppress(dist.DistError):  # the store goes down with its host
+            if store.add("endings", 1) == 1:
+                print(message, file=sys.stderr, flush=True)
+                store.set("exit_code", str(code))
+            code = int(store.get("exit_code"))
+            store.add("leaving", 1)
+            deadline = time.monotonic() + LEAVING_SECONDS
+            while store.add("leaving", 0) < self.size and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 4)
+        os._exit(code)  # an orderly exit would wait for collectives that cannot finish
+
+
+class Stop:
+    """Agrees across ranks whether to save and stop. Once it says so, it keeps saying so."""
+
+    def __init__(self, job: Job, world: World) -> None:
+        self._job, self._world = job, world
+        self.reason: str | None = None
+        self.save_seconds = 0.0  # what stopping would take
+        self._gaps = deque([0.0], maxlen=8)  # the time between the last few chances to stop
+        self._asked: float | None = None
+
+    def agreed(self) -> bool:
+        now = time.monotonic()
+        self._gaps.append(now - (self._asked or now))
+        self._asked = now
+        if not self.reason:
+            ours = self._job.stop_reason(max(self._gaps) + self.save_seconds)
+            self.reason = next(filter(None, self._world.gather(ours)), None)
+        return self.reason is not None

@@ -2,51 +2,112 @@
 
 import logging
 import math
+from pathlib import Path
 
-from trainer.config import Config, dump_config
-from trainer.data import Steps, load_corpus
-from trainer.distributed import Job
+from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.folder import RunFolder
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.start import Start
+from trainer.checkpoint.state import Stage
+from trainer.config import Config
+from trainer.data import Corpus, Steps, load_corpus
+from trainer.distributed import Job, Stop
 from trainer.errors import UserError
-from trainer.hub import model_folder
 from trainer.learner import Learner
 from trainer.metrics import StepRecord, Tracker, profiled
 from trainer.model.build import open_model
+from trainer.model.embeddings import settle_embeddings
 from trainer.reference import build_task
 from trainer.run import Run, evaluate, workload
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, job: Job) -> None:
-    # No process group exists yet, so however long this takes, no collective can time out.
-    corpus = load_corpus(config)
-    steps = Steps(corpus, config)
-    model = open_model(config, model_folder(config))
-    world = job.connect()
+def train(config: Config, job: Job) -> bool:
+    """Start or resume the run. Returns whether it is finished; if not, the same call carries on."""
+    # No process group exists until the learner does, so however long these take, no collective can time out.
+    with RunFolder(config, job) as folder:
+        corpus = load_corpus(config)
+        steps = Steps(corpus, config)
+        folder.check_data(corpus.fingerprint, steps.total)
+        base = BaseModel.of(config)
+        folder.check_base(base)
+        if folder.finished:
+            log.info("This run is finished already. Its result is %s.", folder.final)
+            return True
 
-    if world.rank == 0:
-        config.run_dir.mkdir(parents=True, exist_ok=True)
-        (config.run_dir / "config.yaml").write_text(dump_config(config))
-    learner = Learner(config, world, workload(corpus, steps), model)
+        learner = _build_learner(config, job, folder, base, corpus, steps)
+        stop = Stop(job, learner.world)
+        job.has_work_to_save = True  # DPO scores its reference here, and keeps what it has scored
+        task = build_task(learner, corpus, steps, folder.reference, stop.agreed)
+        if task is None:
+            log.info("Stopped, because %s. The same command carries on.", stop.reason)
+            return False
+        job.has_work_to_save = False
+        resumed = folder.resume(learner)
+
+        run, first = Run(task, corpus, steps), resumed.step if resumed else 0
+        with (
+            Tracker(config, run.info(), resumed.state if resumed else None) as tracker,
+            Saver(Stage(learner, base, corpus.serving), folder, tracker, first) as saver,
+        ):
+            step = _take_steps(run, first, job, stop, tracker, saver)
+            saver.save(step)
+            saver.wait()
+            if stop.reason:
+                log.info("Stopped at step %d, because %s. The same command carries on.", step, stop.reason)
+                return False
+            job.has_work_to_save = False
+            saver.export_final()
+        folder.mark_finished(step)
+        log.info("Finished at step %d%s. The result is %s.", step, _early(tracker), folder.final)
+        return True
+
+
+def _build_learner(
+    config: Config, job: Job, folder: RunFolder, base: BaseModel, corpus: Corpus, steps: Steps
+) -> Learner:
+    """A learner with the weights that the run began with, as far as it still needs them."""
+    settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids)
+    model, start = open_model(config, Path(base.folder)), None
+    if config.train.init_from and folder.needs_start:
+        start = Start(config, base, *model)
+        folder.check_start(start.identity)
+    learner = Learner(config, job.connect(), workload(corpus, steps), model)
     log.info("\n".join(corpus.describe() + learner.describe()))
-    task = build_task(learner, corpus, steps)
-    assert task is not None
-    run = Run(task, corpus, steps)
+    if start:
+        start.load(learner.engine)
+    return learner
 
-    with Tracker(config, run.info()) as tracker:
-        for step in range(steps.total + 1):
-            if step:
-                with profiled(config, step, world.device):
-                    record = run.step(step)
-                tracker.step(record)
-                if tracker.skipped_in_a_row >= config.train.max_skipped_steps:
-                    raise UserError(_diverged(record, tracker.skipped_in_a_row))
-            every = config.eval.every_steps or steps.total
-            due = len(corpus.eval) and (step % every == 0 or step == steps.total)
-            if due and (evaluation := evaluate(task, corpus, step)):
-                tracker.evaluation(evaluation)
-            if tracker.should_stop:
-                break
+
+def _take_steps(run: Run, step: int, job: Job, stop: Stop, tracker: Tracker, saver: Saver) -> int:
+    """Go on from `step` until the end, an early stop or an agreed one. Returns the last step that was taken."""
+    config, total = run.learner.config, run.steps.total
+    while True:
+        due = step % (config.eval.every_steps or total) == 0 or step == total
+        if due and len(run.corpus.eval) and tracker.last_eval_step != step:
+            evaluation = evaluate(run.task, run.corpus, step, stop.agreed)
+            if evaluation is None:
+                return step  # the job that resumes evaluates this step
+            tracker.evaluation(evaluation)
+        if step == total or tracker.should_stop:
+            return step
+        saver.save_if_due(step)
+        stop.save_seconds = saver.seconds
+        if stop.agreed():
+            return step
+
+        step += 1
+        with profiled(config, step, run.learner.world.device):
+            record = run.step(step)
+        job.has_work_to_save = True
+        tracker.step(record)
+        if tracker.skipped_in_a_row >= config.train.max_skipped_steps:
+            job.fail(UserError(_diverged(record, tracker.skipped_in_a_row)))
+
+
+def _early(tracker: Tracker) -> str:
+    return f", early: the evaluation loss was lowest at step {tracker.best_step}" if tracker.should_stop else ""
 
 
 def _diverged(record: StepRecord, count: int) -> str:

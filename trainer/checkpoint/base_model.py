@@ -27,13 +27,13 @@ def identity(folder: Path) -> str:
         names = {"model.safetensors"}
         if not (folder / "model.safetensors").exists():
             names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        tensors = sorted(sample for name in names for sample in _samples(folder / name))
+        tensors = sorted(sample for name in names for sample in sample_tensors(folder / name))
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot read the model in {folder}: {error}. Download or copy it again.") from None
     return digest(json.dumps({k: v for k, v in config.items() if k not in PROVENANCE}, sort_keys=True), tensors)
 
 
-def _samples(path: Path) -> list[tuple[str, str, list[int], str]]:
+def sample_tensors(path: Path) -> list[tuple[str, str, list[int], str]]:
     samples = []
     with path.open("rb") as file:
         length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)

@@ -4,14 +4,16 @@ import base64
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.changes import Changes
 from trainer.checkpoint.store import WEIGHTS, Checkpoint, Damaged, draft_of, find_checkpoint, seal
 from trainer.checkpoint.tensors import Chunk, write_chunks
 from trainer.data import Serving
@@ -20,7 +22,6 @@ from trainer.engines import Piece
 from trainer.errors import UserError
 from trainer.learner import Learner
 
-T = TypeVar("T")
 CHUNK_ELEMENTS = 2**24  # a reader holds one chunk at a time
 
 
@@ -28,13 +29,20 @@ class Stage:
     """A copy of this rank's share of the state in host memory, which can be written while training goes on."""
 
     def __init__(self, learner: Learner, base: BaseModel, serving: Serving | None) -> None:
-        self._learner, self._base, self._serving = learner, base, serving
-        self._share = _share(learner.engine.masters(), learner.world)
+        self.learner, self._base, self._serving = learner, base, serving
+        masters = learner.engine.masters()
+        self._share = _share(masters, learner.world)
+        self._elements = sum(len(masters[name].values[offset:][:CHUNK_ELEMENTS]) for name, offset in self._share)
         self._chunks: dict[tuple[str, int], Chunk] = {}  # reused, as new pages cost more than the copy
+
+    @property
+    def bytes(self) -> int:
+        """The most that this rank writes."""
+        return self._elements * 4 * 3  # fp32 weights, and two moments
 
     def capture(self, path: Path, extra: dict[str, Any]) -> None:
         """`extra` joins the checkpoint's JSON. The last `write` must have ended."""
-        learner, world, optimizer = self._learner, self._learner.world, self._learner.engine.optimizer
+        learner, world, optimizer = self.learner, self.learner.world, self.learner.engine.optimizer
         masters = learner.engine.masters()
         for kind, pieces in ({WEIGHTS: masters} | optimizer.state()).items():
             for name, offset in self._share:
@@ -55,8 +63,13 @@ class Stage:
     def write(self, world: World) -> None:
         """From another thread, `world` must have a group of its own."""
         try:
-            receipts = self._on_all(world, lambda: self._write_share(world.rank))
-            self._on_all(world, lambda: None if world.rank else seal(self._draft, self._path, receipts, self._contents))
+            with world.raising_together(UserError), self._explaining_failure():
+                self._draft.mkdir(parents=True, exist_ok=True)
+                receipt = write_chunks(self._draft, list(self._chunks.values()), world.rank)
+            receipts = world.gather_on_first(receipt)
+            with world.raising_together(UserError), self._explaining_failure():
+                if world.rank == 0:
+                    seal(self._draft, self._path, receipts, self._contents)
         except UserError:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise
@@ -68,30 +81,19 @@ class Stage:
             self._chunks[key, offset] = Chunk(key, piece.shape.numel(), piece.start + offset, buffer)
         self._chunks[key, offset].values.copy_(live, non_blocking=True)
 
-    def _write_share(self, rank: int) -> Any:
-        self._draft.mkdir(parents=True, exist_ok=True)
-        return write_chunks(self._draft, list(self._chunks.values()), rank)
-
-    def _on_all(self, world: World, action: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one rank cannot write, all raise."""
-        result: Any
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
         try:
-            result = action()
-        except UserError as error:
-            result = error
+            yield
         except (OSError, RuntimeError) as error:
             # torch.save answers a failed write with an error of its own.
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):
                 raise
-            result = UserError(
+            raise UserError(
                 f"Cannot write the checkpoint {self._path}: {cause.strerror or cause}. Earlier checkpoints are "
                 "whole. Make room on that disk, or fix its permissions, and run the same command again."
-            )
-        results = world.gather(result)
-        if failure := next((each for each in results if isinstance(each, UserError)), None):
-            raise failure
-        return results
+            ) from None
 
 
 def _share(masters: dict[str, Piece], world: World) -> list[tuple[str, int]]:
@@ -129,9 +131,10 @@ def load_state(learner: Learner, path: Path, optimizer: bool = True) -> Checkpoi
     checkpoint = find_checkpoint(path, check_weights=False)
     if checkpoint.base.identity != BaseModel.of(learner.config).identity:
         raise UserError(f"{checkpoint.path} was trained on another model, that in {checkpoint.base.folder}.")
-    ours, theirs = learner.config.adapter, checkpoint.config.adapter
-    if ours.name != "none" and theirs.name != "none" and (ours.rank, ours.alpha) != (theirs.rank, theirs.alpha):
-        raise UserError(f"{checkpoint.path} needs adapter.rank={theirs.rank} adapter.alpha={theirs.alpha:g}.")
+    if changes := Changes(checkpoint.config, learner.config).within(
+        "adapter.rank", "adapter.alpha", "adapter.token_ids"
+    ):
+        raise UserError(f"{checkpoint.path} holds another adapter: {'; '.join(changes)}. Use its settings.")
     restore(learner, checkpoint, optimizer)
     return checkpoint
 
@@ -144,15 +147,10 @@ def restore(learner: Learner, checkpoint: Checkpoint, optimizer: bool = True) ->
         raise UserError(f"{checkpoint.path} holds other weights than are trained here. Use its `adapter` settings.")
     if optimizer and (name := checkpoint.config.optim.name) != learner.config.optim.name:
         raise UserError(f"{checkpoint.path} holds the state of optim={name}. Use that, or load the weights alone.")
-    damage = None
-    try:
+    with learner.world.raising_together(Damaged):
         for kind, pieces in ({WEIGHTS: masters} | moments).items():
             for key, piece in pieces.items():
                 checkpoint.fill(piece.values, key, piece.start, kind)
-    except Damaged as error:
-        damage = error
-    if found := next(filter(None, learner.world.gather(damage)), None):
-        raise found
     engine.refresh()
     if optimizer:
         engine.optimizer.restore(moments, checkpoint.contents["optimizer_steps"])

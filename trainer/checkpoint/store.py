@@ -100,9 +100,9 @@ class Checkpoint:
             raise UserError(f"Cannot read the checkpoint {self.path}: {error}.") from None
 
 
-def checkpoint_paths(run_dir: Path) -> dict[int, Path]:
-    """A run's checkpoints by step, newest first."""
-    matches = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run_dir.glob("checkpoint-*"))
+def checkpoint_paths(run_dir: Path, kind: str = "checkpoint") -> dict[int, Path]:
+    """A run's checkpoints, or its snapshots, by step, newest first."""
+    matches = (re.fullmatch(f"{kind}-([0-9]+)", path.name) for path in run_dir.glob(f"{kind}-*"))
     return dict(sorted(((int(match[1]), run_dir / match[0]) for match in matches if match), reverse=True))
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from trainer.cli.ranks import run_on_ranks
 from trainer.config import Config
+from trainer.stopping import STOPPED_EXIT_CODE
 
 if TYPE_CHECKING:
     from trainer.distributed import Job
@@ -13,7 +14,7 @@ def main(argv: list[str]) -> None:
     run_on_ranks("train", argv, _train)
 
 
-def _train(config: Config, job: "Job") -> None:
+def _train(config: Config, job: "Job") -> int:
     from trainer.loop import train
 
-    train(config, job)
+    return 0 if train(config, job) else STOPPED_EXIT_CODE

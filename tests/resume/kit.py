@@ -1,0 +1,73 @@
+"""A small run, and what its folder holds."""
+
+import json
+import math
+import random
+
+import torch
+
+from trainer.checkpoint.store import checkpoint_paths, find_checkpoint
+
+# 22 records, 5 a step: two epochs of 5 steps, the last of each short.
+SETTINGS = [
+    "precision=fp32",
+    "train.batch_size=5",
+    "train.epochs=2",
+    "optim.lr=0.003",
+    "optim.warmup_steps=2",
+    "optim.weight_decay=0.1",
+    "adapter.rank=3",
+    "adapter.alpha=5",
+    "eval.every_steps=4",
+    "compile=off",
+]
+TIMELESS = ("step", "loss", "grad_norm", "learning_rate", "eval_loss", "tokens/trainable", "tokens/total")
+
+
+def write_chats(path, count, seed=0, pairs=False):
+    rng = random.Random(seed)
+
+    def text():
+        return " ".join(rng.choices(["ash", "elm", "fir", "oak", "yew", "box"], k=rng.randint(1, 6)))
+
+    def row(number):
+        question = f"{number} {text()}?"
+        if pairs:
+            return {"prompt": question, "chosen": text(), "rejected": f"no {text()}"}
+        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": text()}]}
+
+    path.write_text("".join(json.dumps(row(number)) + "\n" for number in range(count)))
+    return path
+
+
+def steps_saved(run):
+    return sorted(checkpoint_paths(run))
+
+
+def tensors(run, kinds=("weights", "exp_avg", "exp_avg_sq")):
+    """All that the newest checkpoint holds, flat."""
+    checkpoint, found = find_checkpoint(run), {}
+    for kind in kinds:
+        for name, shape in checkpoint.shapes.items():
+            found[kind, name] = torch.full((math.prod(shape),), torch.nan)
+            checkpoint.fill(found[kind, name], name, 0, kind)
+    return found
+
+
+def state(run):
+    return json.loads((run / "trainer_state.json").read_text())
+
+
+def metrics(run):
+    return json.loads((run / "training_metrics.json").read_text())
+
+
+def history(run):
+    return [{key: entry[key] for key in TIMELESS if key in entry} for entry in state(run)["log_history"]]
+
+
+def assert_identical(run, unbroken):
+    assert history(run) == history(unbroken)
+    torch.testing.assert_close(tensors(run), tensors(unbroken), rtol=0, atol=0)
+    ours, theirs = ([file.read_bytes() for file in sorted(r.glob("final/*.safetensors"))] for r in (run, unbroken))
+    assert ours and ours == theirs

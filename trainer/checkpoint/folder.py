@@ -1,0 +1,238 @@
+"""A run's folder: who holds it, whether this command may continue what is in it, and from where."""
+
+import datetime
+import errno
+import fcntl
+import json
+import logging
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from trainer.cache import digest
+from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.changes import LENGTH, Changes
+from trainer.checkpoint.state import restore
+from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, checkpoint_paths, remove
+from trainer.config import Config, dump_config
+from trainer.distributed import Job
+from trainer.errors import UserError
+from trainer.learner import Learner
+from trainer.metrics.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+LOCK, FINISHED, FINAL = ".lock", "finished.json", "final"
+LOCK_SECONDS = 10.0  # a killed launcher's ranks take a moment to follow it
+
+
+class RunFolder:
+    """Every rank makes the same calls. Only rank 0 changes the folder."""
+
+    def __init__(self, config: Config, job: Job) -> None:
+        self.path, self.final = config.run_dir, config.run_dir / FINAL
+        self._config, self._job = config, job
+        self._lock: int | None = None
+        self._extends = False
+        self.about: dict[str, Any] = {"start": None}  # what a later job is checked against
+
+    def __enter__(self) -> Self:
+        """Take the folder, refuse other settings, and give the config the run's own date and model revision."""
+        found: dict[str, Any] = {}
+        if self._job.rank == 0:
+            with self._writing():
+                self._take()
+                found = self._look()
+        self._found = self._job.share("folder", found)
+        self._past = past = self._found["past"]
+        config = self._config
+        config.data.date = config.data.date or self._found["date"]
+        if past:
+            self.about["start"] = past["start"]
+            if past["base"]["repo"] == config.model.path:
+                config.model.revision = config.model.revision or past["base"]["commit"]
+            self._changes = Changes(Config.model_validate(past["config"]), config)
+            if forbidden := self._changes.forbidden():
+                self._refuse("other settings", forbidden)
+        self.about["config"] = config.model_dump()  # as it was asked for, before any `auto` is settled
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    @property
+    def finished(self) -> bool:
+        return self._found["finished"] and not self._extends
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether the weights that the run began with are needed: to begin, or for more of DPO's reference."""
+        if not self._found["steps"]:
+            return True
+        dpo = self._config.objective.name == "dpo"
+        return dpo and self._job.share("reference", self._extends or not self.reference.exists())
+
+    @property
+    def reference(self) -> Path:
+        """Where DPO's reference is kept. The name identifies the data and the starting weights."""
+        about, config = self.about, self._config
+        weights = about["base"]["identity"], about["start"], config.precision, config.adapter.model_dump()
+        return self.path / f"reference-{digest(about['data'], weights)[:16]}.npz"
+
+    def check_data(self, fingerprint: str, total_steps: int) -> None:
+        self.about |= {"data": fingerprint, "total_steps": total_steps}
+        if not self._past:
+            return
+        if fingerprint != self._past["data"]:
+            self._refuse("other data", self._changes.within("data") or ["its rows, template or tokenizer changed"])
+        longer = self._changes.within(*LENGTH) if total_steps != self._past["total_steps"] else []
+        if changes := longer + self._changes.of_early_stopping():
+            self._check_extension(changes, total_steps)
+            self._extends = True
+
+    def check_base(self, base: BaseModel) -> None:
+        self.about["base"] = asdict(base)
+        if self._past and base.identity != self._past["base"]["identity"]:
+            changed = f"the config or the weights in {base.folder} changed"
+            self._refuse("another base model", self._changes.within("model") or [changed])
+
+    def check_start(self, identity: str) -> None:
+        self.about["start"] = identity
+        if self._past and identity != self._past["start"]:
+            self._refuse("other starting weights", [f"train.init_from={self._config.train.init_from} changed"])
+
+    def resume(self, learner: Learner) -> Checkpoint | None:
+        """Restore the newest sound checkpoint, if there is any, and make the folder ready for this job."""
+        steps, damaged, checkpoint = self._found["steps"], [], None
+        for path in map(self.checkpoint, steps):
+            try:
+                with learner.world.raising_together(Damaged):
+                    checkpoint = Checkpoint(path)
+                restore(learner, checkpoint)
+                log.info("Resuming from %s, at step %d of %d.", path, checkpoint.step, self.about["total_steps"])
+                break
+            except Damaged as damage:
+                log.warning("%s Falling back to the one before it.", damage)
+                damaged.append(path)
+        if steps and len(damaged) == len(steps):
+            raise self._all_damaged()
+        if self._job.rank == 0:
+            with self._writing():
+                self._make_ready(damaged)
+        return checkpoint
+
+    def mark_finished(self, step: int) -> None:
+        if self._job.rank == 0:
+            record = self.about | {"step": step}
+            with self._writing():
+                write_atomically(self.path / FINISHED, [json.dumps(record, indent=2), "\n"])
+
+    def _take(self) -> None:
+        """A POSIX lock ends with its process, however that dies, and forked workers do not inherit it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = lock = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        deadline = time.monotonic() + LOCK_SECONDS
+        while not _try_lock(lock):
+            if time.monotonic() > deadline:
+                holder = os.pread(lock, 200, 0).decode(errors="replace")
+                raise UserError(f"{self.path} is in use by another job ({holder}). Wait for it, or {self._anew()}")
+            time.sleep(0.1)
+        os.ftruncate(lock, 0)
+        os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        for draft in self.path.glob(DRAFTS):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _look(self) -> dict[str, Any]:
+        paths, past, reasons = checkpoint_paths(self.path), None, []
+        with suppress(FileNotFoundError, ValueError):
+            past = json.loads((self.path / FINISHED).read_bytes())
+        finished = past is not None and (self.final.exists() or not paths)
+        for path in paths.values():
+            try:
+                past = past or self._record_in(Checkpoint(path))
+            except Damaged as damage:
+                reasons.append(f"{damage} ")
+        if paths and not past:
+            raise self._all_damaged(reasons[0])
+        if self.final.exists() and not past:
+            raise UserError(f"{self.final} exists, and would be overwritten. Move it away, or {self._anew()}")
+        date = past["config"]["data"]["date"] if past else datetime.date.today().isoformat()
+        return {"steps": list(paths), "past": past, "finished": finished, "date": date}
+
+    def _record_in(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        if "run" not in checkpoint.contents:
+            raise UserError(f"{checkpoint.path} was not saved by `trainer train`. Move it away, or {self._anew()}")
+        return checkpoint.contents["run"] | {"step": checkpoint.step}
+
+    def _check_extension(self, changes: list[str], total_steps: int) -> None:
+        step = self._past["step"]
+        if total_steps < step:
+            self._refuse(f"{step} steps done, more than the {total_steps} asked for", changes)
+        if not self._found["steps"]:
+            raise UserError(
+                f"{self.path} has no checkpoint left to extend. Start a run with a new run.name from {self.final}."
+            )
+        if not self._config.train.extend:
+            raise UserError(
+                f"{self.path} holds a run with another end: {'; '.join(changes)}. "
+                f"Add train.extend=true to continue it, or {self._anew()}"
+            )
+        log.info("Extending the run: %s. The schedule now spans %d steps.", "; ".join(changes), total_steps)
+
+    def _make_ready(self, damaged: list[Path]) -> None:
+        for path in damaged:
+            aside = path.with_name(f"{path.name}.damaged")
+            if aside.exists():
+                remove(aside)
+            path.rename(aside)
+        if self._extends and self.final.exists():
+            kept = self.path / f"snapshot-{self._past['step']}"
+            if kept.exists():
+                remove(kept)
+            self.final.rename(kept)
+            log.info("The earlier result is kept as %s.", kept)
+        (self.path / FINISHED).unlink(missing_ok=True)
+        write_atomically(self.path / "config.yaml", [dump_config(self._config)])
+
+    def _refuse(self, what: str, changes: list[str]) -> NoReturn:
+        raise UserError(
+            f"{self.path} holds a run with {what}: {'; '.join(changes)}. Undo the change to resume it, "
+            f"or {self._anew()}"
+        )
+
+    def _all_damaged(self, reason: str = "") -> UserError:
+        return UserError(f"{reason}No checkpoint in {self.path} is sound. Restore one, or {self._anew()}")
+
+    def _anew(self) -> str:
+        if self._config.run.dir:
+            return "start a new run with another run.dir, or a new run.name in its place."
+        return "start a new run with a new run.name."
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"Cannot write to the run's folder {self.path}: {error}. Check run.dir.") from None
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre without its flock option
+            raise
+        log.warning("The run's disk has no file locks, so a second job on its folder would not be noticed.")
+    return True

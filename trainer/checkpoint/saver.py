@@ -1,0 +1,116 @@
+"""When a run saves, the write behind the training, and which checkpoints stay."""
+
+import logging
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from trainer.checkpoint.export import export
+from trainer.checkpoint.folder import RunFolder
+from trainer.checkpoint.snapshots import Snapshots
+from trainer.checkpoint.state import Stage
+from trainer.checkpoint.store import Checkpoint, checkpoint_paths, remove
+from trainer.errors import UserError
+from trainer.metrics import Tracker
+
+log = logging.getLogger(__name__)
+
+SLOW_DISK = 1e8  # bytes a second for each rank, assumed until a save has been timed
+
+
+class Saver:
+    """Every rank makes the same calls. A checkpoint exists for `saved_step` already, or that is 0."""
+
+    def __init__(self, stage: Stage, folder: RunFolder, tracker: Tracker, saved_step: int) -> None:
+        self._stage, self._folder, self._tracker = stage, folder, tracker
+        self._config, self._world = stage.learner.config.checkpoint, stage.learner.world
+        self._snapshots = Snapshots(stage.learner.config, folder.about["total_steps"])
+        self._writers, self._thread = self._world.aside(), ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[float] | None = None
+        self._step, self._began, self._blocked = saved_step, time.monotonic(), 0.0
+        self._best = tracker.best_step or 0  # as of the newest checkpoint
+
+    def __enter__(self) -> Self:
+        if self._world.rank == 0:
+            self._snapshots.start_owed()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()  # after an error too, a save that has begun is worth finishing
+        self._snapshots.abandon()
+
+    @property
+    def seconds(self) -> float:
+        """How long it would take to have a new checkpoint on the disk."""
+        one = self._tracker.last_save_seconds or self._stage.bytes / SLOW_DISK
+        return 2 * one  # an earlier write may have to end first
+
+    def save_if_due(self, step: int) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+        steps, minutes = self._config.every_steps, self._config.every_minutes
+        late = minutes is not None and self._world.gather(time.monotonic() - self._began > 60 * minutes)[0]
+        if late or (steps and step % steps == 0) or step in self._snapshots.steps or step == self._tracker.best_step:
+            self.save(step)
+
+    def save(self, step: int) -> None:
+        """Copy the state, and write it while training goes on."""
+        if step == self._step:
+            if step == self._tracker.best_step != self._best:  # it was saved by a job that stopped before evaluating it
+                self._best = step
+                self._tracker.saved(step, self._folder.checkpoint(step), 0.0, 0.0)
+            return
+        began = time.monotonic()
+        self.wait()
+        extra = {"step": step, "run": self._folder.about, "tracker": self._tracker.state_dict()}
+        self._stage.capture(self._folder.checkpoint(step), extra)
+        self._step, self._began, self._blocked = step, began, time.monotonic() - began
+        self._best = self._tracker.best_step or 0
+        self._writing = self._thread.submit(self._write, self._best)
+
+    def wait(self) -> None:
+        """Until the last save is complete. This is where a failed write is raised."""
+        if self._writing:
+            writing, self._writing = self._writing, None
+            seconds = writing.result()
+            self._note_snapshots()
+            self._tracker.saved(self._step, self._folder.checkpoint(self._step), self._blocked, seconds)
+
+    def export_final(self) -> None:
+        """On rank 0 alone. The others wait outside any collective, so nothing can time out."""
+        if self._world.rank:
+            return
+        began, source, out = time.monotonic(), self._folder.checkpoint(self._step), self._folder.final
+        try:
+            if not out.exists():
+                export(Checkpoint(source), out)
+                self._tracker.exported(time.monotonic() - began)
+        except Exception as error:
+            log.debug("The export failed.", exc_info=True)
+            raise UserError(
+                f"Training is complete and saved in {source}, but its export failed: {str(error).rstrip('.')}. "
+                f"Run the same command again, or `trainer export {source} {out}`."
+            ) from None
+        self._snapshots.wait()
+        self._note_snapshots()
+        self._prune(self._tracker.best_step)
+
+    def _write(self, best: int | None) -> float:
+        began = time.monotonic()
+        self._stage.write(self._writers)
+        seconds = time.monotonic() - began
+        if self._world.rank == 0:
+            self._prune(best)
+            self._snapshots.start_owed()
+        return seconds
+
+    def _prune(self, best: int | None) -> None:
+        needed = self._snapshots.owed() | {best}
+        for step, path in list(checkpoint_paths(self._folder.path).items())[self._config.keep :]:
+            if step not in needed:
+                remove(path)
+
+    def _note_snapshots(self) -> None:
+        if self._world.rank == 0:
+            for step, path in sorted(self._snapshots.made().items()):
+                self._tracker.snapshot(step, path)
