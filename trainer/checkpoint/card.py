@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import yaml
 
+from trainer.checkpoint.export_keys import TEXT_ONLY, naming_of
 from trainer.checkpoint.store import Checkpoint
 from trainer.data import Serving
 from trainer.data.render.options import RenderOptions
@@ -15,20 +16,26 @@ from trainer.data.render.probes import Prober
 from trainer.data.render.template import Template
 from trainer.data.tokenizer import load_tokenizer
 from trainer.metrics.redaction import redact
+from trainer.model.weights import BaseWeights
 from trainer.text import printable
 
 Kind = Literal["adapter", "merged", "full"]
 TITLES = {"adapter": "A LoRA adapter for", "merged": "A LoRA adapter merged into", "full": "A full fine-tune of"}
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank accepts
+TWO_LAYOUTS = (
+    f"`{TEXT_ONLY}/` holds the same adapter under the names that `AutoModelForCausalLM` uses for this base. "
+    f"Give `AutoModelForImageTextToText` and vLLM this folder itself: with `{TEXT_ONLY}/`, vLLM serves the untuned base."
+)
 
 
-def model_card(checkpoint: Checkpoint, kind: Kind, base_folder: Path) -> str:
+def model_card(checkpoint: Checkpoint, kind: Kind, weights: BaseWeights) -> str:
     """The text of README.md. Its commands run in the export's own folder, wherever that is moved."""
     repo = checkpoint.base.repo
-    base = repo or str(base_folder)
+    base = repo or str(weights.folder)
     header = {"library_name": "peft" if kind == "adapter" else "transformers", "pipeline_tag": "text-generation"}
     header |= {"base_model": repo} if repo else {}  # the hub refuses a card that names a folder here
-    thinking = _thinking_arguments(checkpoint.serving, base_folder)
+    thinking = _thinking_arguments(checkpoint.serving, weights.folder)
+    two_layouts = kind == "adapter" and len(naming_of(weights).layouts) > 1
     parts = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {_name(checkpoint)}",
@@ -37,7 +44,8 @@ def model_card(checkpoint: Checkpoint, kind: Kind, base_folder: Path) -> str:
         "## Serving with vLLM",
         *_serving(checkpoint, kind, base, thinking),
         "## Loading in Python",
-        _block("python", _python(checkpoint, kind, base, thinking)),
+        _block("python", _python(checkpoint, kind, base, thinking, TEXT_ONLY if two_layouts else ".")),
+        *[TWO_LAYOUTS] * two_layouts,
         "## Training",
         _settings(checkpoint),
     ]
@@ -118,14 +126,15 @@ def _serve(model: str, options: list[list[str]]) -> str:
     return _block("sh", " \\\n  ".join(map(shlex.join, [["vllm", "serve", model], *options])))
 
 
-def _python(checkpoint: Checkpoint, kind: Kind, base: str, thinking: dict[str, Any]) -> str:
+def _python(checkpoint: Checkpoint, kind: Kind, base: str, thinking: dict[str, Any], adapter: str) -> str:
     load = ["", 'model = AutoModelForCausalLM.from_pretrained(".")']
     if kind == "adapter":
         revision = f", revision={checkpoint.base.commit!r}" if checkpoint.base.commit else ""
         load = [
             "from peft import PeftModel",
             "",
-            f'model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}{revision}), ".")',
+            f"model = AutoModelForCausalLM.from_pretrained({base!r}{revision})",
+            f'model = PeftModel.from_pretrained(model, "{adapter}")',
         ]
     arguments = "".join(f", {name}={value!r}" for name, value in thinking.items())
     lines = [

@@ -39,9 +39,10 @@ def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: 
     base = BaseWeights(folder, build_skeleton(read_text_config(folder), torch.float32))
     with _drafting(out, checkpoint) as draft:
         write_small_files(folder, draft, checkpoint.serving, adapter=kind == "adapter")
-        (draft / "README.md").write_bytes(model_card(checkpoint, kind, folder).encode())
+        (draft / "README.md").write_bytes(model_card(checkpoint, kind, base).encode())
         (write_adapter if kind == "adapter" else write_model)(checkpoint, base, draft)
-        write_json(draft / RECORD, record | {"files": sorted(os.listdir(draft))})
+        rendering = checkpoint.config.data.model_dump(include={"renderer", "date"})
+        write_json(draft / RECORD, record | {"data": rendering, "files": sorted(os.listdir(draft))})
 
 
 def kind_of(checkpoint: Checkpoint, merge: bool) -> Kind:

@@ -4,12 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainer.checkpoint.export_files import write_json
-from trainer.checkpoint.export_keys import adapter_keys, is_tied, loaded_names
+from trainer.checkpoint.export_keys import TEXT_ONLY, Layout, naming_of
 from trainer.checkpoint.store import Checkpoint
 from trainer.model.weights import BaseWeights
 
@@ -25,19 +26,24 @@ def modules_with(checkpoint: Checkpoint, leaf: str) -> list[str]:
 
 
 def write_adapter(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> None:
-    tensors = {}
+    naming, weights = naming_of(base), {}
     for name in checkpoint.shapes:
-        tensor = whole(checkpoint, name)
-        if name in base.keys:  # a whole matrix, which PEFT loads in the base's type
-            tensor = tensor.to(base.files.dtype(base.keys[name]))
-        first, *copies = adapter_keys(base, name)
-        tensors |= {first: tensor} | {key: tensor.clone() for key in copies}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    write_json(folder / "adapter_config.json", _peft_config(checkpoint, base))
+        # LoRA's matrices stay in fp32, as PEFT keeps them. It loads a whole matrix in the base's type.
+        dtype = base.files.dtype(base.keys[name]) if name in base.keys else torch.float32
+        weights[name] = whole(checkpoint, name).to(dtype)
+    for layout, place in zip(naming.layouts, [folder, folder / TEXT_ONLY], strict=False):
+        tensors = {}
+        for name, tensor in weights.items():
+            first, *copies = naming.keys(name, layout)
+            tensors |= {first: tensor} | {key: tensor.clone() for key in copies}
+        if place != folder:
+            place.mkdir()
+        save_file(tensors, place / "adapter_model.safetensors", {"format": "pt"})
+        write_json(place / "adapter_config.json", _peft_config(checkpoint, base, layout))
 
 
-def _peft_config(checkpoint: Checkpoint, base: BaseWeights) -> dict[str, Any]:
-    adapter, adapted = checkpoint.config.adapter, modules_with(checkpoint, "lora_A")
+def _peft_config(checkpoint: Checkpoint, base: BaseWeights, layout: Layout) -> dict[str, Any]:
+    adapter, naming, adapted = checkpoint.config.adapter, naming_of(base), modules_with(checkpoint, "lora_A")
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -46,15 +52,15 @@ def _peft_config(checkpoint: Checkpoint, base: BaseWeights) -> dict[str, Any]:
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if adapter.alpha.is_integer() else adapter.alpha,
         "lora_dropout": adapter.dropout,
-        # Whole names, because a vision tower has its own `q_proj`.
-        "target_modules": [name for module in adapted for name in loaded_names(base, module)],
+        # Whole names: a vision tower has its own `q_proj`, and a class of another layout must find no match.
+        "target_modules": [layout.rename(module, naming.own) for module in adapted],
         "fan_in_fan_out": any(isinstance(base.lm.get_submodule(module), Conv1D) for module in adapted),
         "bias": "none",
         "inference_mode": True,
     }
-    if modules := modules_with(checkpoint, "weight"):
-        config["modules_to_save"] = [module.rpartition(".")[2] for module in modules]
-        config["ensure_weight_tying"] = is_tied(base.lm)
+    if modules_with(checkpoint, "weight"):
+        config["modules_to_save"] = [module.rpartition(".")[2] for module in layout]
+        config["ensure_weight_tying"] = naming.tied
     if modules := modules_with(checkpoint, "token_rows"):
         config["trainable_token_indices"] = {module.rpartition(".")[2]: adapter.token_ids for module in modules}
     return config

@@ -27,7 +27,8 @@ def write_small_files(base: Path, folder: Path, serving: Serving | None, adapter
     for source in {path for pattern in SMALL_FILES + TERMS for path in base.glob(pattern) if path.is_file()}:
         name = source.relative_to(base)
         if not any(name.match(pattern) for pattern in left_out):
-            (folder / name).parent.mkdir(exist_ok=True)
+            for subfolder in name.parents[:-1]:
+                (folder / subfolder).mkdir(exist_ok=True)
             shutil.copyfile(source, folder / name)
     if serving:
         _write_template(folder, serving.template)

@@ -55,7 +55,7 @@ def _new_values(checkpoint: Checkpoint, base: BaseWeights, name: str) -> Iterato
     if f"{module}.token_rows" in checkpoint.shapes:
         trained = whole(checkpoint, f"{module}.token_rows")
         for first, rows in _rows(base, name):
-            for token, row in zip(adapter.token_ids or [], trained, strict=True):
+            for token, row in zip(adapter.token_ids, trained, strict=True):
                 if first <= token < first + len(rows):
                     rows[token - first] = row
             yield first * rows.shape[1], rows.flatten()
