@@ -24,7 +24,7 @@ TITLES = {"adapter": "A LoRA adapter for", "merged": "A LoRA adapter merged into
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank accepts
 TWO_LAYOUTS = (
     f"`{TEXT_ONLY}/` holds the same adapter under the names that `AutoModelForCausalLM` uses for this base. "
-    f"Give `AutoModelForImageTextToText` and vLLM this folder itself: with `{TEXT_ONLY}/`, vLLM serves the untuned base."
+    f"Give `AutoModelForImageTextToText` and vLLM this folder itself: with `{TEXT_ONLY}/`, vLLM serves the bare base."
 )
 
 

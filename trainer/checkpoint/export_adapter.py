@@ -1,6 +1,7 @@
 """A checkpoint as a PEFT adapter."""
 
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ def write_adapter(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> No
             place.mkdir()
         save_file(tensors, place / "adapter_model.safetensors", {"format": "pt"})
         write_json(place / "adapter_config.json", _peft_config(checkpoint, base, layout))
+        # safetensors lets only the owner read, and a server often runs as someone else.
+        shutil.copymode(place / "adapter_config.json", place / "adapter_model.safetensors")
 
 
 def _peft_config(checkpoint: Checkpoint, base: BaseWeights, layout: Layout) -> dict[str, Any]:

@@ -1,0 +1,169 @@
+"""Scores a model, an adapter, a run or a checkpoint on a data set, with the code that evaluates during training."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainer.cache import read_note
+from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.export import RECORD
+from trainer.checkpoint.export_keys import TEXT_ONLY
+from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS, PeftAdapter
+from trainer.checkpoint.start import Start
+from trainer.checkpoint.store import MANIFEST, checkpoint_paths, find_checkpoint
+from trainer.config import Config
+from trainer.config.data import DataConfig
+from trainer.config.schema import AdapterConfig
+from trainer.data import Corpus, load_corpus
+from trainer.distributed import Job
+from trainer.errors import UserError
+from trainer.hub import Repo, is_hub_id, model_folder
+from trainer.learner import Learner
+from trainer.metrics import RunInfo
+from trainer.metrics.entries import eval_entry
+from trainer.model.build import compute_dtype, open_model
+from trainer.model.skeleton import build_skeleton, read_text_config
+from trainer.model.weights import BaseWeights
+from trainer.planner import Workload
+from trainer.reference import build_task
+from trainer.run import evaluate
+
+log = logging.getLogger(__name__)
+
+RENDERING = {"renderer", "chat_template", "template_args", "date"}
+
+
+def score(config: Config, job: Job) -> dict[str, Any]:
+    """The `eval_*` metrics. Every rank calls it, and gets the same losses."""
+    config = _settled(config.model_copy(deep=True))
+    corpus = _corpus(config)
+    base = BaseModel.of(config)
+    model = open_model(config, Path(base.folder))
+    start = Start(config, base, *model) if config.train.init_from else None
+    learner = Learner(config, job.connect(), Workload(corpus.summary["longest"], run_tokens=0), model)
+    task = build_task(learner, corpus, None)  # before the tuned weights, because DPO's reference is the base
+    assert task is not None
+    if start:
+        start.load(learner.engine)
+    record = evaluate(task, corpus, 0)
+    assert record is not None
+    info = RunInfo(0, 1, learner.world.size, learner.world.device.type, "", None, "", {}, {}, {})
+    by_token = config.objective.name == "sft"
+    entry = eval_entry(record, info, perplexity=by_token)
+    counts = {"records": len(record.rows)} | ({"targets": sum(row.count for row in record.rows)} if by_token else {})
+    return {key: value for key, value in entry.items() if key.startswith("eval_")} | counts
+
+
+def _corpus(config: Config) -> Corpus:
+    """`eval` is the held-out data, or all the data if none is held out."""
+    data = config.data
+    if data.eval_path is not None and data.eval_path != data.path:
+        data.path = None
+    corpus = load_corpus(config)
+    log.info("\n".join(corpus.describe()))
+    if len(corpus.eval):
+        log.info("Scoring the %d held-out records.", len(corpus.eval))
+        return corpus
+    log.info("Nothing is held out, so all %d records are scored.", len(corpus.train))
+    return replace(corpus, eval=corpus.train)
+
+
+def _settled(config: Config) -> Config:
+    """With the base in `model.path`, what was trained in `train.init_from`, and the settings that go with it."""
+    config.optim.name = "sgd"  # which keeps no state
+    if config.model.path and _is_trained(Path(config.model.path).expanduser()):
+        if config.train.init_from:
+            raise UserError(f"model.path={config.model.path} is not a base model, so leave train.init_from out.")
+        config.model.path, config.train.init_from = None, config.model.path
+    if config.train.init_from is None:
+        if config.objective.name == "dpo":
+            raise UserError("objective=dpo compares a tuned model with its base. Give a run or an adapter to score.")
+        _follow_export(config, model_folder(config, weights=False))
+        config.adapter = _frozen(config)
+        return config
+    folder = Path(config.train.init_from).expanduser()
+    if not folder.parent.is_dir() and is_hub_id(config.train.init_from):
+        folder = Repo("model", config.train.init_from, None, config.cache_dir).fetch([SETTINGS, TENSORS], "its adapter")
+    if (folder / SETTINGS).exists():
+        _follow_adapter(config, folder)
+    elif (folder / "config.json").exists():
+        raise UserError(f"train.init_from={config.train.init_from} is a whole model. Give it as model.path instead.")
+    else:
+        _follow_checkpoint(config, folder)
+    return config
+
+
+def _is_trained(folder: Path) -> bool:
+    """Whether it is an adapter, a checkpoint or a run, which all need a base model."""
+    marks = (folder / SETTINGS).exists() or (folder / MANIFEST).exists() or bool(checkpoint_paths(folder))
+    return marks and not (folder / "config.json").exists()
+
+
+def _frozen(config: Config) -> AdapterConfig:
+    """The smallest new adapter. It changes nothing, and spares the base its fp32 copy and gradients."""
+    return AdapterConfig(name="qlora" if config.adapter.name == "qlora" else "lora", rank=1, embeddings="none")
+
+
+def _follow_checkpoint(config: Config, folder: Path) -> None:
+    checkpoint = find_checkpoint(folder, check_weights=False)
+    theirs = checkpoint.config
+    config.train.init_from, config.adapter = str(checkpoint.path), theirs.adapter
+    config.model.path = config.model.path or str(checkpoint.base_folder())
+    if config.data.path is None and config.data.eval_path is None:
+        config.objective = theirs.objective
+        _inherit(config, theirs.data.model_dump())
+    else:
+        _inherit(config, theirs.data.model_dump(include=RENDERING))
+
+
+def _follow_adapter(config: Config, folder: Path) -> None:
+    config.adapter = _frozen(config)
+    try:
+        if config.model.path is None:
+            settings = json.loads((folder / SETTINGS).read_bytes())
+            config.model.path, config.model.revision = _named_base(settings, folder), settings.get("revision")
+        adapter = PeftAdapter(folder, _plain_base(config))
+    except ValueError as reason:
+        raise UserError(
+            f"The adapter in {folder} cannot be scored: {reason}. "
+            "Merge it into its base model with PEFT's merge_and_unload, and give the result as model.path."
+        ) from None
+    config.adapter.targets = [name.removesuffix(".lora_A") for name in adapter.shapes if name.endswith(".lora_A")]
+    config.adapter.rank = next((shape[0] for name, shape in adapter.shapes.items() if name.endswith(".lora_A")), 1)
+    config.adapter.alpha, config.adapter.token_ids = adapter.scale * config.adapter.rank, adapter.token_ids
+    if any(name.endswith(".weight") for name in adapter.shapes):
+        config.adapter.embeddings = "all"
+    _follow_export(config, folder.parent if folder.name == TEXT_ONLY else folder, adapter=True)
+
+
+def _named_base(settings: Any, folder: Path) -> str:
+    base = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
+    if isinstance(base, str) and (is_hub_id(base) or (base and Path(base).is_dir())):
+        return base
+    raise UserError(
+        f"The adapter in {folder} names {base!r} as its base model, which is not here. "
+        f"Give model.path=BASE train.init_from={folder}."
+    )
+
+
+def _plain_base(config: Config) -> BaseWeights:
+    folder = model_folder(config)
+    return BaseWeights(folder, build_skeleton(read_text_config(folder), compute_dtype(config)))
+
+
+def _follow_export(config: Config, folder: Path, adapter: bool = False) -> None:
+    """Render as it was trained. A whole model's template is found with its tokenizer."""
+    rendering = (read_note(folder / RECORD) or {}).get("data", {})
+    if adapter and rendering.get("renderer") != "role_colon" and (folder / "chat_template.jinja").exists():
+        rendering["chat_template"] = str(folder / "chat_template.jinja")
+    _inherit(config, rendering)
+
+
+def _inherit(config: Config, trained: dict[str, Any]) -> None:
+    """Take the `data.*` keys that the command leaves at their defaults. A renderer or template replaces all three."""
+    given = config.data.model_dump(exclude_defaults=True)
+    if given.keys() & {"renderer", "chat_template"}:
+        trained = {key: value for key, value in trained.items() if key not in RENDERING - {"date"}}
+    config.data = DataConfig.model_validate(trained | given)
