@@ -95,7 +95,8 @@ class Learner:
         """Change the token budget or the recomputation. Results stay the same."""
         scorer = self.engine.scorer
         self.settings = settings
-        self.packer = Packer("none" if scorer.unpacked else self.config.packing.name, settings.tokens, self.flops)
+        mode = "none" if scorer.unpacked else self.config.packing.name
+        self.packer = Packer(mode, settings.tokens, self.flops, synchronous=settings.engine not in ("ddp", "zero1"))
         scorer.runner.recompute, scorer.runner.offload = settings.recompute, settings.offload_activations
 
     @property

@@ -119,7 +119,4 @@ def evaluate(
 def _work_done(learner: Learner, output: Output) -> tuple[int, float]:
     """This rank's computed tokens and FLOPs, fillers aside."""
     forests = [micro.forest for micro in output.batch.micro_batches if len(micro.index)]
-    tokens = sum(len(forest.tokens) for forest in forests)
-    pairs = tokens + sum(int(forest.positions.sum()) for forest in forests)
-    targets, cost = sum(len(forest.nodes) for forest in forests), learner.flops
-    return tokens, tokens * cost.token + pairs * cost.pair + targets * cost.target
+    return sum(len(forest.tokens) for forest in forests), sum(map(learner.flops.of, forests))

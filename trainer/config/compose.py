@@ -32,10 +32,12 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
         if not folder.is_dir():
             raise UserError(f"The config folder {folder} does not exist.")
         search = [f"hydra.searchpath=[{json.dumps(f'file://{folder}', ensure_ascii=False)}]"]
+    # An experiment's keys start at the top, with or without a `# @package _global_` line.
+    overrides = [re.sub(r"^\+exp=", "+exp@_global_=", override) for override in overrides]
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             composed = compose("config", [*search, *overrides], return_hydra_config=True)
-        experiment = composed.hydra.runtime.choices.get("exp")
+        experiment = composed.hydra.runtime.choices.get("exp@_global_")
         values = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         config = _validate(OmegaConf.to_container(values, resolve=True, throw_on_missing=True))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -100,18 +102,10 @@ def _explain(error: Exception) -> str:
     text = " ".join(str(error).split())
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        return (
-            f"There is no {group}={name}. {suggest(name, error.options)} Choices: {', '.join(error.options)}."
-        )
+        return f"There is no {group}={name}. {suggest(name, error.options)} Choices: {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
         key, _, value = error.override.partition("=")
-        return (
-            f"Cannot read '{error.override}'. Write KEY=VALUE, and quote unusual values: \"{key}='{value}'\"."
-        )
+        return f"Cannot read '{error.override}'. Write KEY=VALUE, and quote unusual values: \"{key}='{value}'\"."
     if match := re.match(r"Could not override '([^']+)'", text):
-        return (
-            "Choose an experiment with a plus sign: +exp=NAME."
-            if match[1] == "exp"
-            else _unknown_key(match[1])
-        )
+        return "Choose an experiment with a plus sign: +exp=NAME." if match[1] == "exp" else _unknown_key(match[1])
     return text

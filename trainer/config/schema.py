@@ -16,6 +16,7 @@ from pydantic import (
 
 from trainer.config.base import Section, Switch
 from trainer.config.data import DataConfig
+from trainer.config.plan import PlanConfig
 from trainer.config.saving import CheckpointConfig
 from trainer.config.slurm import SlurmConfig
 from trainer.config.tracking import ProfileConfig, WandbConfig
@@ -97,11 +98,6 @@ class RunConfig(Section):
 
 class CacheConfig(Section):
     dir: str | None = None
-
-
-class PlanConfig(Section):
-    gpu: str = "h100"
-    gpus: PositiveInt = 1
 
 
 class Config(Section):

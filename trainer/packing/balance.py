@@ -5,22 +5,22 @@ are then moved or swapped between runs for as long as that relieves the dearest 
 the same answer by itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.packing.forest import Example, Ints, common_prefix, prefix_order
+from trainer.packing.forest import Example, Forest, Ints, common_prefix, prefix_order
 
 Floats = NDArray[np.float64]
 Group = Sequence[Example]
 
 GATHERED_PER_TOKEN = 8  # rows that attention may gather along paths, for each token of the budget
 TOLERANCE = 0.01  # how far above the mean the dearest run may stay
-PARTNERS = 16  # how many cheaper runs are tried for a swap
+PARTNERS = 32  # how many of the cheapest are tried for a swap
 CANDIDATES = 48  # how many of a run's members are tried
 
 
@@ -31,6 +31,10 @@ class Cost:
     token: float = 1.0
     pair: float = 0.0
     target: float = 0.0
+
+    def of(self, forest: Forest) -> float:
+        pairs = int((forest.positions + 1).sum())
+        return len(forest.tokens) * self.token + pairs * self.pair + len(forest.nodes) * self.target
 
     def prefix(self, length: Any) -> Any:
         """The work for a sequence's first `length` tokens."""
@@ -78,21 +82,19 @@ class _Step:
         return np.minimum(self._minima[level, before], self._minima[level, after - (1 << level)]) * valid
 
     def added(self, run: Ints, members: Ints) -> Floats:
-        """What each of `members` costs on top of the rest of `run`."""
+        """[2, members + 1]: the tokens and work that each member adds to the rest of `run`, then zeros."""
         padded = np.concatenate([[-1], run, [len(self.order)]])
         before = padded[np.searchsorted(run, members, "left")]
         after = padded[np.searchsorted(run, members, "right") + 1]
         reused = np.maximum(self.shared(before, members), self.shared(members, after))
-        return self.work[members] - self.cost.prefix(reused)
+        added = np.zeros((2, len(members) + 1))
+        added[:, :-1] = self.tokens[members] - reused, self.work[members] - self.cost.prefix(reused)
+        return added
 
     def sizes(self, run: Ints) -> Floats:
         """[3, members]: the tokens, gathered rows and work that each member adds to those before it."""
         reused = self.shared(np.concatenate([[-1], run])[:-1], run)
         return np.stack([self.tokens[run] - reused, self.gathered[run], self.work[run] - self.cost.prefix(reused)])
-
-    def cut(self, run: Ints, limits: Sequence[float]) -> list[Ints]:
-        """The fewest consecutive parts within limits on (tokens, gathered rows, work)."""
-        return _Cutter(self, run).cut(limits)
 
     def split(self, run: Ints, parts: int, limits: Sequence[float]) -> list[Ints]:
         """`parts` runs of about equal work, within limits on (tokens, gathered rows). Some may be empty."""
@@ -108,35 +110,50 @@ class _Step:
                 low = middle
         runs = cutter.cut([*limits, high])
         runs += [run[:0]] * (parts - len(runs))
-        self._even_out(runs, limits)
-        return runs
+        return [run for (run,) in self.even_out([[run] for run in runs], limits)]
 
-    def _even_out(self, runs: list[Ints], limits: Sequence[float]) -> None:
-        work = np.array([self.sizes(run)[2].sum() for run in runs])
-        for _ in range(8 * len(runs)):
-            *cheaper, dear = work.argsort(kind="stable")
-            if work[dear] <= work.mean() * (1 + TOLERANCE):
-                return
-            for cheap in cheaper[:PARTNERS]:
-                pair = self._best_swap(runs[dear], runs[cheap], work[dear] - work[cheap])
-                totals = np.array([self.sizes(run).sum(axis=1) for run in pair])
-                if totals[:, 2].max() < work[dear] * (1 - TOLERANCE / 10) and (totals[:, :2] <= limits).all():
-                    runs[dear], runs[cheap] = pair
-                    work[[dear, cheap]] = totals[:, 2]
+    def even_out(self, bins: list[list[Ints]], limits: Sequence[float]) -> list[list[Ints]]:
+        """Trade members between the runs of different bins, until the bins' total work is about equal."""
+        tokens, _, work = np.array([[self.sizes(run).sum(axis=1) for run in runs] for runs in bins]).transpose(2, 0, 1)
+        for _ in range(8 * len(bins)):
+            totals = work.sum(axis=1)
+            for dear, cheap, i, j in _attempts(work):
+                at, gap = ([dear, cheap], [i, j]), totals[dear] - totals[cheap]
+                pair = self._best_swap(bins[dear][i], bins[cheap][j], gap, limits[0] - tokens[at])
+                sizes = np.array([self.sizes(run).sum(axis=1) for run in pair])
+                after = totals[[dear, cheap]] - work[at] + sizes[:, 2]
+                if after.max() < totals[dear] * (1 - TOLERANCE / 10) and (sizes[:, :2] <= limits).all():
+                    bins[dear][i], bins[cheap][j] = pair
+                    tokens[at], _, work[at] = sizes.T
                     break
             else:
-                return
+                break
+        return bins
 
-    def _best_swap(self, dear: Ints, cheap: Ints, gap: float) -> tuple[Ints, Ints]:
-        """Trade one member of `dear` for one of `cheap`, or for nothing."""
+    def _best_swap(self, dear: Ints, cheap: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
+        """Trade one member of `dear` for one of `cheap`, or for nothing. room: [2], each one's spare tokens."""
         give, take = (run[:: len(run) // CANDIDATES + 1] for run in (dear, cheap))
-        both = np.concatenate([give, take])
-        on_dear, on_cheap = np.append(self.added(dear, both), 0), np.append(self.added(cheap, both), 0)
-        n = len(give)
-        worst = np.maximum(gap - on_dear[:n, None] + on_dear[n:], on_cheap[:n, None] - on_cheap[n:])
+        both, n = np.concatenate([give, take]), len(give)
+        on_dear, on_cheap = self.added(dear, both), self.added(cheap, both)
+        dear_tokens, dear_work = on_dear[:, None, n:] - on_dear[:, :n, None]
+        cheap_tokens, cheap_work = on_cheap[:, :n, None] - on_cheap[:, None, n:]
+        worst = np.maximum(gap + dear_work, cheap_work)
+        worst[(dear_tokens > room[0]) | (cheap_tokens > room[1])] = np.inf
         i, j = np.unravel_index(worst.argmin(), worst.shape)
         traded = np.append(take[j : j + 1], give[i])
         return np.setxor1d(dear, traded, assume_unique=True), np.setxor1d(cheap, traded, assume_unique=True)
+
+
+def _attempts(work: Floats) -> Iterator[tuple[int, int, int, int]]:
+    """(the dearest bin, a cheaper one, a run of each), while the dearest is too dear. work: [bins, runs]."""
+    totals = work.sum(axis=1)
+    *cheaper, dear = totals.argsort(kind="stable").tolist()
+    if totals[dear] <= totals.mean() * (1 + TOLERANCE):
+        return
+    neighbours = [each for each in (dear - 1, dear + 1) if each in cheaper]  # they may hold parts of its trees
+    for cheap in dict.fromkeys([cheaper[0], *neighbours, *cheaper[:PARTNERS]]):
+        for i, j in product(np.flatnonzero(work[dear])[:3], work[cheap].argsort(kind="stable")[:3]):
+            yield dear, cheap, int(i), int(j)
 
 
 class _Cutter:
@@ -149,6 +166,7 @@ class _Cutter:
         self.offsets = self.totals - np.stack([step.tokens[run], step.gathered[run], step.work[run]])
 
     def cut(self, limits: Sequence[float]) -> list[Ints]:
+        """The fewest consecutive parts within limits on (tokens, gathered rows, work)."""
         parts, start = [], 0
         while start < len(self.run):
             ends = (
@@ -166,6 +184,7 @@ class Packer:
     mode: Literal["tree", "flat", "none"]
     tokens: int  # a micro-batch's budget; a longer example runs alone
     cost: Cost
+    synchronous: bool = False  # ranks wait for each other in every micro-batch, so each must be even too
 
     def fits(self, group: Group) -> bool:
         """Whether a group's examples can be kept in one micro-batch."""
@@ -182,9 +201,19 @@ class Packer:
         if not groups:
             return []
         step = _Step(groups, self.cost, self.mode == "tree")
-        limits = [-np.inf, 0] if self.mode == "none" else [self.tokens, self.tokens * GATHERED_PER_TOKEN]
         shares = step.split(np.arange(len(groups)), ranks, [np.inf, np.inf])
-        count = max(len(step.cut(share, [*limits, np.inf])) for share in shares)
-        runs = step.split(shares[rank], count, limits)
+        if self.mode == "none":
+            ours = shares[rank]
+            runs = [ours[i : i + 1] for i in range(max(map(len, shares)))]
+        else:
+            limits = [self.tokens, self.tokens * GATHERED_PER_TOKEN]
+            needed = [max(len(_Cutter(step, share).cut([*limits, np.inf])), 1) for share in shares]
+            counts = [max(needed)] * ranks if self.synchronous else needed
+            bins = [
+                step.split(share, count, limits) + [share[:0]] * (max(needed) - count)
+                for share, count in zip(shares, counts, strict=True)
+            ]
+            # Cutting a share repeats some prefixes, which unsettles the ranks' balance again.
+            runs = step.even_out(bins, limits)[rank]
         runs.sort(key=lambda run: -step.sizes(run)[2].sum())
         return [step.order[run].tolist() for run in runs]

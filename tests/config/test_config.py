@@ -1,0 +1,82 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from trainer.config import dump_config, load_config, read_config
+from trainer.config.compose import CONF, DEFAULTS, flatten
+from trainer.errors import UserError
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["optim.lrr=1"], ["'optim.lrr'", "'optim.lr'"]),
+        (["+train.batchsize=1"], ["'train.batchsize'", "'train.batch_size'"]),
+        (["+adaptr.rank=1"], ["'adaptr.rank'", "'adapter.rank'"]),
+        (["parallel=zero4"], ["parallel=zero4", "zero3"]),
+        (["+exp=dmeo"], ["exp=dmeo", "'demo'"]),
+        (["exp=demo"], ["+exp"]),
+        (["train.batch_size=0"], ["train.batch_size=0", "greater than 0"]),
+        (["train.batch_size=true"], ["train.batch_size", "a number"]),
+        (["optim.lr=nan"], ["optim.lr=nan"]),
+        (["optim.betas=[0.9,2]"], ["optim.betas.1=2"]),
+        (["precision=fp16"], ["precision='fp16'", "'bf16'"]),
+        (["packing.tokens=many"], ["packing.tokens='many'", "'auto'"]),
+        (["data.path=a(1).json"], ["quote"]),
+        (["adapter=qlora", "parallel=zero3"], ["parallel=fsdp"]),
+        (["parallel=zero2", "parallel.offload=all"], ["parallel=zero3"]),
+        (["optim=adamw8bit", "parallel.offload=optimizer"], ["optim=adamw"]),
+    ],
+)
+def test_a_mistake_is_named_in_one_line(overrides, words):
+    with pytest.raises(UserError) as caught:
+        load_config(overrides)
+    assert "\n" not in str(caught.value)
+    assert all(word in str(caught.value) for word in words), caught.value
+
+
+def own_experiment(folder, text):
+    (folder / "exp").mkdir()
+    (folder / "exp" / "mine.yaml").write_bytes(text.encode())
+    return load_config(["+exp=mine"], str(folder))
+
+
+def test_a_mistyped_key_in_yaml(tmp_path):
+    with pytest.raises(UserError, match=r"'optim.warmup_step'. Did you mean 'optim.warmup_steps'"):
+        own_experiment(tmp_path, "# @package _global_\noptim:\n  warmup_step: 3\n")
+
+
+@pytest.mark.parametrize("header", ["# @package _global_\n", "\ufeff# @package _global_\r\n", ""])
+def test_an_experiment_of_ones_own_as_people_save_it(tmp_path, header):
+    text = "defaults:\n  - override /adapter: none\ndata:\n  thinking: off\n  date: 2026-03-01\noptim:\n  lr: 3e-5\n"
+    config = own_experiment(tmp_path, header + text)
+    assert (config.run_name, config.adapter.name, config.optim.lr) == ("mine", "none", 3e-5)
+    assert (config.data.thinking, config.data.date) == ("off", "2026-03-01")
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (CONF / "exp").glob("*.yaml")))
+def test_every_experiment_composes_and_reads_back(name, tmp_path):
+    config = load_config([f"+exp={name}"])
+    assert config.run_dir == Path("outputs") / name
+    assert config.model.path and config.data.path
+    (tmp_path / "config.yaml").write_text(dump_config(config))
+    assert read_config(tmp_path / "config.yaml") == config
+
+
+def test_every_key_is_documented():
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    keys = {re.sub(r"^(data\.columns)\..*", r"\1", key) for key, _ in flatten(DEFAULTS)}
+    assert [key for key in sorted(keys) if f"`{key}" not in docs] == []
+
+
+def test_a_mistyped_key_fails_before_torch_is_imported():
+    command = [sys.executable, "-X", "importtime", ROOT / "launch/train.py", "--local_rank=0", "optim.lrr=1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1] == "error: Unknown key 'optim.lrr'. Did you mean 'optim.lr'?"
+    assert " torch\n" not in result.stderr

@@ -1,0 +1,92 @@
+"""`pytest -m gpu`: needs one CUDA device and no network."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+from tests import plain, tiny
+from tests.engines import ranks
+from trainer.distributed import Job
+from trainer.kernels import choose
+from trainer.kernels.layout import Kernels
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+CUDA = torch.device("cuda")
+REAL_HEADS = {"hidden_size": 256, "head_dim": 128, "initializer_range": 0.05}
+REAL_DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+
+
+@pytest.fixture(scope="module")
+def world():
+    return Job(timeout_minutes=2).connect()
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("llama", "qwen3_5", "gemma3"):
+        tiny.save_model(name, folder / name)
+        tiny.save_model(name, folder / f"wide_{name}", **REAL_HEADS | (REAL_DELTA if name == "qwen3_5" else {}))
+    return folder
+
+
+def fla_refuses_this_machine():
+    from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_7_1
+
+    return IS_NVIDIA_HOPPER and not TRITON_ABOVE_3_7_1 and not find_spec("tilelang")
+
+
+@pytest.mark.parametrize("name", ["torch-varlen", "flash-attn"])
+@pytest.mark.parametrize("heads", [(32, 8, 128), (16, 4, 256), (9, 3, 64)])
+def test_attention_kernels(name, heads):
+    if name == "flash-attn":
+        pytest.importorskip("flash_attn")
+    shape = choose.AttentionShape(*heads, windowed=True)
+    assert choose.kernel_error(Kernels(attention=name), shape, CUDA, torch.bfloat16) < 0.015
+
+
+def test_the_delta_kernel_is_right_or_not_used():
+    shape = choose.DeltaShape(heads=32, dim=128, key_heads=16, key_dim=128, width=4)
+    assert choose.is_sound(Kernels(delta="fla-core"), shape, CUDA, torch.bfloat16) != fla_refuses_this_machine()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [
+        ("llama", ["compile=on"], 0.05),
+        ("qwen3_5", ["compile=on", "parallel.recompute=1", "parallel.offload_activations=on"], 0.08),
+        ("gemma3", ["compile=off", "adapter=none"], 0.05),
+        ("llama", ["compile=on", "precision=fp8"], 0.4),
+    ],
+)
+def test_a_tree_on_the_fast_kernels_against_separate_fp32_runs(models, world, name, options, tolerance):
+    if "precision=fp8" in options and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("no FP8 on this card")
+    folder = models / f"wide_{name}"
+    learner = plain.learner(folder, "precision=bf16", *options, world=world)
+    assert learner.kernels.attention != "reference"
+    rng = np.random.default_rng(0)
+    prompt = rng.integers(0, 256, 600).tolist()
+    data = plain.forest() + [plain.datum(prompt + rng.integers(0, 256, 70).tolist(), 600) for _ in range(9)]
+    plain.assert_exact(learner, plain.Plain(folder, plain.weights(learner)), data, tolerance)
+
+
+@pytest.mark.parametrize("engine", ranks.ENGINES)
+def test_every_engine_on_one_rank(models, world, engine):
+    on = f"parallel={engine}", "compile=off"
+    ranks.exact("qwen3_5", *on)(models, world)
+    ranks.exact("gemma3", *on, "adapter=none")(models, world)
+    ranks.adamw_steps(*on)(models, world)
+    ranks.small_contributions(*on)(models, world)
+
+
+@pytest.mark.parametrize(("engine", "offload"), ranks.OFFLOADS)
+def test_offload(models, world, engine, offload):
+    ranks.adamw_steps(f"parallel={engine}", f"parallel.offload={offload}", "compile=off")(models, world)
+
+
+def test_qlora(models, world):
+    ranks.exact("llama", "parallel=fsdp", "adapter=qlora", "compile=off")(models, world)

@@ -1,0 +1,109 @@
+"""What can be known of the GPU kernels on a CPU: the code around them, their calls, and the start-up check."""
+
+import ast
+import sys
+import types
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainer.kernels import attention, choose, head, recurrent, varlen
+from trainer.kernels.layout import Kernels, Layout
+
+CPU = torch.device("cpu")
+HEADS = choose.AttentionShape(heads=4, key_heads=2, dim=16, windowed=True)
+DELTA = choose.DeltaShape(heads=4, dim=16, key_heads=2, key_dim=8, width=4)
+
+
+@pytest.mark.parametrize(("kernels", "shape"), [(Kernels(attention="cpu-flash"), HEADS), (Kernels(), DELTA)])
+def test_bf16_rounding_passes_the_start_up_check(kernels, shape):
+    assert 1e-4 < choose.kernel_error(kernels, shape, CPU, torch.bfloat16) < choose.TOLERANCE / 2
+
+
+class WrongBackward(varlen.Reference):
+    def backward(self, *arguments):
+        dq, dk, dv = super().backward(*arguments)
+        return dq, dk * 1.1, dv
+
+
+class WindowOffByOne(varlen.Reference):
+    def __init__(self, runs, scale, history):
+        super().__init__(runs, scale, history and history - 1)
+
+
+class Raising(varlen.Reference):
+    def backward(self, *arguments):
+        raise RuntimeError("not on this card")
+
+
+@pytest.mark.parametrize("kernel", [WrongBackward, WindowOffByOne, Raising])
+def test_a_faulty_kernel_is_refused_and_named(kernel, monkeypatch):
+    monkeypatch.setitem(attention.VARLEN, "faulty", kernel)
+    warnings = []
+    monkeypatch.setattr(choose.log, "warning", lambda text, *values: warnings.append(text % values))
+    assert not choose.is_sound(Kernels(attention="faulty"), HEADS, CPU, torch.bfloat16)
+    assert warnings[0].startswith("The faulty kernel is not used")
+
+
+def test_the_start_up_forest_forks_from_a_state_and_replays_history():
+    waves, _ = Layout(choose._small_forest(CPU), CPU, Kernels()).waves
+    assert len(waves) == 2
+    assert waves[1].runs.bounds.lengths != waves[1].runs.new.lengths
+
+
+@pytest.mark.parametrize("history", [None, 3])
+def test_torch_flash_calls_fit_the_operators_schemas(history):
+    runs = Layout(np.array([-1, 0, 1, 1, 3]), CPU, Kernels()).runs(history)
+    q, k = (torch.empty(rows, heads, 16, dtype=torch.bfloat16, device="meta") for rows, heads in [(5, 4), (7, 2)])
+    kernel = varlen.TorchFlash(runs, 0.25, history)
+    out, lse = kernel.forward(q, k, k)
+    assert (out.shape, lse.shape) == (q.shape, (4, 5))
+    assert [grad.shape for grad in kernel.backward(out, q, k, k, out, lse)] == [q.shape, k.shape, k.shape]
+
+
+def signature_only(monkeypatch, module, file, name, result):
+    """Stand in for a function that cannot be imported without a GPU, with the signature from its source."""
+    package = find_spec(module.split(".")[0])
+    if package is None:
+        pytest.skip(f"{module} is not installed")
+    tree = ast.parse((Path(package.origin).parent / file).read_text())
+    (found,) = [node for node in tree.body if getattr(node, "name", None) == name]
+    found.args.kwarg = None  # it would swallow a misspelt name
+    scope = {"result": result}
+    exec(f"from __future__ import annotations\ndef {name}({ast.unparse(found.args)}): return result", scope)
+    monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(**{name: scope[name]}))
+
+
+def test_fla_calls_fit_the_installed_signatures(monkeypatch):
+    x, bounds = torch.ones(3, 2), Layout(np.array([-1, 0, 1]), CPU, Kernels()).runs(None).bounds
+    result = x[None], x
+    signature_only(monkeypatch, "fla.modules.causal_conv1d", "modules/causal_conv1d/ops.py", "causal_conv1d", result)
+    signature_only(
+        monkeypatch, "fla.ops.gated_delta_rule", "ops/gated_delta_rule/chunk.py", "chunk_gated_delta_rule", result
+    )
+    assert recurrent.Fla.convolve(x, x, bounds).shape == x.shape
+    assert recurrent.Fla.scan(x, x, x, x, x, None, bounds)[0].shape == x.shape
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        self.elements = max(self.elements, out.numel() if isinstance(out, torch.Tensor) else 0)
+        return out
+
+
+@pytest.mark.parametrize("mode", ["evaluation", "frozen", "trained"])
+def test_the_head_never_holds_more_than_a_chunk_of_logits(mode, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 64 * 500)
+    hidden, weight = torch.randn(1000, 8, requires_grad=True), torch.randn(500, 8, requires_grad=mode == "trained")
+    with Largest() as largest, torch.set_grad_enabled(mode != "evaluation"):
+        logprobs = head.target_logprobs(hidden, weight, None, head.Scoring(torch.randint(500, (1000,))))
+        if mode != "evaluation":
+            logprobs.sum().backward()
+    assert largest.elements == 64 * 500

@@ -1,0 +1,60 @@
+"""bf16, and the inexact modes that are opt-in."""
+
+import pytest
+import torch
+
+from tests import plain
+from trainer.config.schema import OptimConfig
+from trainer.engines.optimizer import Optimizer
+from trainer.engines.pieces import whole
+
+
+def test_a_weight_of_one_moves_by_steps_that_bf16_cannot_hold(tiny_model):
+    learner = plain.learner(tiny_model("llama"), "precision=bf16", "adapter=none", "optim=adamw")
+    learner.engine.masters()["model.norm.weight"].values.fill_(1.0)
+    learner.engine.refresh()
+    for _ in range(100):
+        learner.forward_backward([plain.datum([5, 6, 7, 8])])
+        learner.optim_step(1e-5)
+    assert (plain.weights(learner)["model.norm.weight"] - 1).abs().median() == pytest.approx(1e-3, rel=0.1)
+
+
+def overall_error(learner, reference):
+    data = plain.forest()
+    learner.forward_backward(data)
+    got, expected = plain.gradient(learner), reference.gradient(plain.cross_entropy(data, reference.logprobs(data)))
+    flat = [{"all": torch.cat([each[name].flatten() for name in expected])} for each in (got, expected)]
+    return plain.error(*flat)
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_bf16_and_fp8_gradients_are_near_the_fp32_one(tiny_model, adapter):
+    bf16, fp8 = (plain.learner(tiny_model("llama"), f"precision={p}", f"adapter={adapter}") for p in ("bf16", "fp8"))
+    reference = plain.Plain(tiny_model("llama"), plain.weights(bf16))
+    assert overall_error(bf16, reference) < 0.05 < overall_error(fp8, reference) < 0.5
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_qlora_is_exact_against_its_dequantized_model(tiny_model, name):
+    learner = plain.learner(tiny_model(name), "adapter=qlora", "adapter.targets=[q_proj,up_proj]")
+    assert learner.engine.scorer.lm.model.layers[0].mlp.down_proj.weight.dtype == torch.uint8
+    reference = plain.Plain(tiny_model(name), plain.weights(learner), model=plain.dequantized(tiny_model(name)))
+    plain.assert_exact(learner, reference, plain.forest())
+
+
+def test_8_bit_adamw_follows_adamw_and_restores_exactly(tiny_model):
+    plain.learner(tiny_model("llama"))  # for its process group
+
+    def train(name, steps, restore_from=None):
+        masters = {"w": whole(torch.zeros(10, 100))}
+        optimizer = Optimizer(OptimConfig(name=name), masters, torch.device("cpu"), 1, False)
+        if restore_from:
+            masters["w"].values.copy_(restore_from[0])
+            optimizer.restore(restore_from[1].state(), restore_from[1].steps)
+        for step in steps:
+            optimizer.step(masters, {"w": torch.randn(1000, generator=torch.Generator().manual_seed(step))}, 1e-2)
+        return masters["w"].values, optimizer
+
+    exact, small = train("adamw", range(10))[0], train("adamw8bit", range(10))[0]
+    assert 1e-4 < (small - exact).norm() / exact.norm() < 0.05
+    assert torch.equal(train("adamw8bit", range(5, 10), train("adamw8bit", range(5)))[0], small)
