@@ -1,0 +1,1 @@
+"""Other trainers, each a script that runs in its own environment. Nothing here imports `trainer`."""
