@@ -16,11 +16,20 @@ from trainer.schedule import learning_rate
 from trainer.tasks import Sft, Work
 
 EVAL_STEPS = 4  # an evaluation packs this many steps' worth of records at a time
+SAMPLED_STEPS = 16  # the first so many steps show how much the samples share
 
 
 def workload(corpus: Corpus, steps: Steps) -> Workload:
-    step_tokens = corpus.summary["tokens"] // steps.per_epoch
-    return Workload(corpus.summary["longest"], step_tokens, step_tokens * steps.total)
+    summary = corpus.summary
+    step_tokens = summary["tokens"] // steps.per_epoch
+    first = (steps.records(step + 1) for step in range(min(steps.per_epoch, SAMPLED_STEPS)))
+    return Workload(
+        longest=max(summary["longest"], summary["eval"]["longest"]),
+        step_tokens=step_tokens,
+        run_tokens=step_tokens * steps.total,
+        typical=summary["tokens"] // summary["samples"],
+        trained=summary["targets"] / summary["tokens"],
+    ).with_sharing([sample.tokens for record in records for sample in record.samples] for records in first)
 
 
 class Run:

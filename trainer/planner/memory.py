@@ -1,0 +1,139 @@
+"""A rank's memory through one micro-batch of a step that accumulates, with blocks that are not compiled."""
+
+from dataclasses import astuple, dataclass, replace
+from functools import cache
+from math import ceil
+
+from trainer.config import Config
+from trainer.kernels.head import chunk_rows
+from trainer.planner.anatomy import Anatomy, Weights
+from trainer.planner.cluster import Cluster
+from trainer.planner.placement import Placement
+from trainer.planner.trace import Moment, Trace
+from trainer.planner.workload import Workload
+from trainer.planner.workspace import Load, attention_bytes, delta_bytes, nf4_bytes
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: str
+    tokens: int  # a micro-batch's budget
+    recompute: int  # blocks
+    offload_activations: bool
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes at one moment."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float = 0
+    buffers: float = 0
+    workspace: float = 0
+
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
+
+
+class MemoryModel:
+    """Without `workspace`, it predicts what a tracker of tensors sees."""
+
+    def __init__(self, config: Config, anatomy: Anatomy, cluster: Cluster, workspace: bool = True) -> None:
+        self.config, self.anatomy, self.cluster, self.workspace = config, anatomy, cluster, workspace
+        self.packs = config.packing.name != "none" and not anatomy.unpacked
+        self.shares = self.packs and config.packing.name == "tree"
+        self.placement = cache(lambda engine: Placement(engine, config, anatomy, cluster))
+
+    def seen(self, workload: Workload) -> Workload:
+        """The data as this packing sees it."""
+        return workload if self.shares else replace(workload, shared=0.0, rows_per_token=1.0)
+
+    def load(self, tokens: int, workload: Workload) -> Load:
+        """The largest micro-batch under a budget. A longer sample runs alone."""
+        if not self.packs:
+            return Load(workload.longest, workload.longest, 1, workload.longest)
+        largest = max(tokens, workload.longest)
+        rows = max(largest, round(tokens * self.seen(workload).rows_per_token))
+        return Load(largest, rows, ceil(rows / workload.sample_tokens), workload.longest)
+
+    def peak(self, settings: Settings, workload: Workload) -> Memory:
+        return max(self.phases(settings, workload), key=lambda memory: memory.total)
+
+    def phases(self, settings: Settings, workload: Workload) -> list[Memory]:
+        """Every moment that may be the peak. The same moments, in the same order, for all settings."""
+        anatomy, place, load = self.anatomy, self.placement(settings.engine), self.load(settings.tokens, workload)
+        state, hidden = astuple(place.device), load.tokens * anatomy.width * anatomy.itemsize
+        offloaded = settings.offload_activations and self.cluster.device == "cuda"
+        units = [Weights(), anatomy.embedding, *anatomy.blocks, anatomy.head, Weights()]
+        table = anatomy.vocabulary * anatomy.width * anatomy.itemsize
+        # The root's gradients, a tied embedding's among them, wait for the end of the backward pass.
+        waiting = table * (anatomy.trains_head and not anatomy.head.trained)
+        working = cache(lambda trace: self._working(trace, load, place))
+        phases: list[Memory] = []
+
+        def add(number: int, stored: float, *moments: tuple[float, float, float]) -> None:
+            running, reducing = place.buffers(units[number], units[number - 1], units[number + 1])
+            held = waiting * (units[number] is not anatomy.head)
+            phases.extend(Memory(*state, stored + a, running + held + b, c) for a, b, c in moments)
+            phases.append(Memory(*state, stored + hidden, reducing + held))
+
+        add(1, 0, (hidden, (table + waiting) * anatomy.trains_embedding, 0))
+        stored = 0.0
+        for number, trace in enumerate(anatomy.traces):
+            recomputed = number < settings.recompute
+            add(number + 2, stored + hidden * recomputed, working(trace))
+            stored += (0 if offloaded else hidden) if recomputed else trace.kept.at(load.tokens)
+        add(len(units) - 2, stored, working(anatomy.last), *self._head(load, hidden, table))
+
+        # A root is reduced last, and a CPU takes a gradient's norm in fp64.
+        root = anatomy.root.trained * (4 + max(anatomy.itemsize, 4 / place.shards)) * place.fsdp
+        norm = 8 * anatomy.largest_trained / place.shards * (self.workspace and self.cluster.device == "cpu")
+        return [*phases, Memory(*state, buffers=root), Memory(*state, buffers=place.update_bytes(), workspace=norm)]
+
+    def _working(self, trace: Trace, load: Load, place: Placement) -> tuple[float, float, float]:
+        """Activations, finished gradients and workspace at the fullest moment of a module's own passes."""
+        return max(
+            (
+                (moment.live.at(load.tokens), moment.gradients * place.gathers, self._workspace(moment, load))
+                for moment in trace.moments
+            ),
+            key=sum,
+        )
+
+    def _workspace(self, moment: Moment, load: Load) -> float:
+        anatomy = self.anatomy
+        if not self.workspace or not anatomy.mixers:
+            return 0
+        attention, delta = anatomy.mixers
+        if moment.operator == "attention_backward":
+            return attention_bytes(attention, load, self.cluster.device, anatomy.itemsize)
+        if delta and moment.operator == "gated_delta_backward":
+            return delta_bytes(delta, load, self.cluster.device, anatomy.itemsize)
+        return nf4_bytes(moment.operand, anatomy.itemsize) if moment.operator == "nf4_product" else 0
+
+    def _head(self, load: Load, hidden: int, table: int) -> list[tuple[float, float, float]]:
+        """Every token is taken to be a target."""
+        anatomy = self.anatomy
+        if anatomy.unpacked:
+            return [(anatomy.last.moments[0].live.at(load.tokens), table * anatomy.trains_head, 0)]
+        rows = min(load.tokens, chunk_rows(anatomy.vocabulary, self.cluster.device))
+        logits = rows * anatomy.vocabulary
+        last_slope = logits * anatomy.itemsize * (load.tokens > rows)
+        around = anatomy.last.kept.at(load.tokens) + 3 * hidden
+        total = 4 * table / anatomy.itemsize * anatomy.trains_head  # the weight's gradient, summed in fp32
+        cast = total * (self.workspace and self.cluster.device == "cpu" and anatomy.itemsize < 4)
+        return [
+            (around + logits * anatomy.bytes_per_logit + last_slope, total, 0),
+            (around + 2 * logits * anatomy.itemsize, total + table * anatomy.trains_head, cast),
+        ]
+
+    def host_bytes(self, settings: Settings, workload: Workload) -> float:
+        """What a rank has offloaded."""
+        anatomy, tokens = self.anatomy, self.load(settings.tokens, workload).tokens
+        inputs = settings.recompute * tokens * anatomy.width * anatomy.itemsize * settings.offload_activations
+        return sum(astuple(self.placement(settings.engine).host)) + inputs

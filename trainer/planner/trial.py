@@ -1,0 +1,185 @@
+"""Tries the largest micro-batch before step 1, and moves the automatic settings to what was measured.
+
+No rank ever runs out of memory on purpose: the others would be left waiting in a collective. The trial climbs
+a ladder of settings, from lean to fast. It only takes a step whose predicted growth leaves room for error,
+and every rank decides by the fullest rank's peak.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import ceil
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from trainer.batch import Batch, Datum
+from trainer.config import Config
+from trainer.errors import UserError
+from trainer.model.build import adapt, compute_dtype
+from trainer.model.scorer import Scorer
+from trainer.model.skeleton import build_skeleton
+from trainer.objectives import cross_entropy
+from trainer.packing import Cost, Packer
+from trainer.packing.balance import GATHERED_PER_TOKEN, Group
+from trainer.planner.anatomy import Anatomy
+from trainer.planner.cluster import Cluster
+from trainer.planner.memory import GIB, MemoryModel, Settings
+from trainer.planner.settings import budget_tiers
+from trainer.planner.workload import Workload
+
+if TYPE_CHECKING:
+    from trainer.learner import Learner
+
+log = logging.getLogger(__name__)
+
+Meter = Callable[[Callable[[], object]], int]  # runs an action, and returns the device's peak bytes in it
+
+FIRST_TOKENS = 1024  # at most, on the lowest rung
+RUNG = 1.02  # from one rung's tokens to the next one's
+CAUTION = 1.5  # a step may grow this many times more than predicted before the device is full
+TRUNK = 500  # short enough for a recurrence to replay it in each branch, which is its dearest case
+
+
+def fit(learner: "Learner", workload: Workload, meter: Meter | None = None, cluster: Cluster | None = None) -> None:
+    """Collective. Weights, gradients and random state stay as they were. On a CPU, only runs with a `meter`."""
+    config, world = learner.config, learner.world
+    gpus = [world.device] if world.device.type == "cuda" else []
+    if not (meter or gpus):
+        return
+    planned = learner.settings
+    with torch.random.fork_rng(gpus):
+        # The learner's own scorer is sharded by now.
+        twin = adapt(build_skeleton(learner.engine.scorer.lm.config, compute_dtype(config)), config)
+        model = MemoryModel(config, Anatomy(twin, compute_dtype(config)), cluster or Cluster.at_hand(world))
+        try:
+            settings, peak = _Trial(learner, twin, model, workload, meter or _allocator_peak).search(planned)
+        finally:
+            learner.apply(planned)
+    learner.apply(settings)
+    torch.cuda.empty_cache()
+    limit = model.cluster.limit
+    log.log(
+        logging.INFO if peak <= limit else logging.WARNING,
+        "Trial: the largest micro-batch peaks at %.1f GiB, %s the %.1f GiB that are safe.%s",
+        peak / GIB,
+        "within" if peak <= limit else "above",
+        limit / GIB,
+        "".join(
+            f" {key}: {old} -> {new}." for key, old in vars(planned).items() if (new := vars(settings)[key]) != old
+        ),
+    )
+
+
+def _allocator_peak(action: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    action()
+    return torch.cuda.memory_stats()["active_bytes.all.peak"]
+
+
+class _Trial:
+    """A rung is a `Settings` whose `tokens` is the size that is tried, be it below the longest sample."""
+
+    def __init__(self, learner: "Learner", twin: Scorer, model: MemoryModel, workload: Workload, meter: Meter) -> None:
+        self.learner, self.twin, self.model, self.meter = learner, twin, model, meter
+        self.workload = model.seen(workload)
+        self.config, self.cluster = model.config, model.cluster
+
+    def search(self, planned: Settings) -> tuple[Settings, int]:
+        """The fastest settings that were seen to fit, and their peak."""
+        may_offload = self.config.parallel.offload_activations == "auto" and self.cluster.device == "cuda"
+        for offload in dict.fromkeys([planned.offload_activations, may_offload or planned.offload_activations]):
+            rungs, needed = self._ladder(planned, offload, may_offload)
+            reached, peak = self._climb(rungs, needed)
+            if reached >= needed and peak <= self.cluster.limit:
+                break
+        if reached < needed:
+            raise UserError(
+                f"A micro-batch of {rungs[needed].tokens:,} tokens does not fit: {rungs[reached].tokens:,} tokens "
+                f"already take {peak / GIB:.1f} of the {self.cluster.gpu.memory_bytes / GIB:.1f} GiB. "
+                "Run `trainer plan` with the same settings to see what would fit."
+            )
+        by_hand = self.config.packing.tokens != "auto" or not self.model.packs
+        return replace(rungs[reached], tokens=planned.tokens) if by_hand else rungs[reached], peak
+
+    def _ladder(self, planned: Settings, offload: bool, may_offload: bool) -> tuple[list[Settings], int]:
+        """Rungs of rising memory, and the first one that can train on all the data."""
+        free = self.config.parallel.recompute == "auto"
+        tiers = budget_tiers(self.model, self.workload)
+        least, large, largest = (
+            self.model.load(tokens, self.workload).tokens for tokens in (tiers[-1][0], tiers[0][0], planned.tokens)
+        )
+        recompute = len(self.model.anatomy.blocks) if free else planned.recompute
+        rungs = [Settings(planned.engine, max(2, min(FIRST_TOKENS, largest // 4)), recompute, offload)]
+
+        def grow(tokens: int) -> None:
+            while rungs[-1].tokens < tokens:
+                rungs.append(replace(rungs[-1], tokens=min(tokens, ceil(rungs[-1].tokens * RUNG))))
+
+        grow(least)
+        needed = len(rungs) - 1
+        grow(max(large, largest if planned.recompute else 0))  # a budget that was worth recomputing for comes first
+        if offload and may_offload:
+            rungs.append(replace(rungs[-1], offload_activations=False))
+        if free:
+            rungs += [replace(rungs[-1], recompute=count) for count in reversed(range(recompute))]
+        grow(largest)
+        return rungs, needed
+
+    def _climb(self, rungs: list[Settings], needed: int) -> tuple[int, int]:
+        """The highest rung within the limit, and its peak. Up to `needed`, the headroom may be used too."""
+        limit, capacity = self.cluster.limit, self.cluster.gpu.memory_bytes
+        phases = np.array([[each.total for each in self.model.phases(r, self._cut(r))] for r in rungs])
+        at, top = 0, len(rungs)
+        peak = first = self._measure(rungs[0])
+        slope = 1.0  # measured over predicted growth; never trusted to be less
+        while True:
+            # Whichever phase is the real peak, it grows no more than this.
+            growth = slope * (phases - phases[at]).max(axis=1)
+            safe = (peak + CAUTION * growth <= capacity) & (
+                (peak + growth <= limit) | (np.arange(len(rungs)) <= needed)
+            )
+            if not (reachable := np.flatnonzero(safe[at + 1 : top])).size:
+                return at, peak
+            step = at + 1 + int(reachable[-1])
+            measured = self._measure(rungs[step])
+            slope = max(slope, (measured - first) / max((phases[step] - phases[0]).max(), 1))
+            if measured <= limit or step <= needed:
+                at, peak = step, measured
+            else:
+                top = step
+
+    def _cut(self, rung: Settings) -> Workload:
+        return replace(self.workload, longest=min(self.workload.longest, rung.tokens))
+
+    def _measure(self, rung: Settings) -> int:
+        batch = largest_batch(self.config, self.twin, rung.tokens, self._cut(rung))
+        self.learner.apply(rung)
+        peak = max(self.learner.world.gather(self.meter(lambda: self.learner.run(batch, cross_entropy, 0.0))))
+        log.debug("Trial: %s takes %.2f GiB.", rung, peak / GIB)
+        return peak
+
+
+def largest_batch(config: Config, scorer: Scorer, tokens: int, workload: Workload) -> Batch:
+    """The same two micro-batches for every rank: the longest sample, then the fullest forest. All are targets."""
+    vocabulary = len(scorer.lm.get_input_embeddings().weight)
+    draw = np.random.default_rng(0).integers
+    longest, tokens = draw(vocabulary, size=workload.longest), max(tokens, workload.longest)
+    trunks = int(tokens * (workload.rows_per_token - 1) / (GATHERED_PER_TOKEN - 1))
+    if scorer.unpacked or config.packing.name == "none":
+        samples = [longest]
+    elif trunks:
+        trees = ceil(trunks / TRUNK)
+        branches = np.array_split(draw(vocabulary, size=tokens - trunks), trees * GATHERED_PER_TOKEN)
+        stems = np.array_split(draw(vocabulary, size=trunks), trees)
+        samples = [np.concatenate([stems[number % trees], branch]) for number, branch in enumerate(branches)]
+    else:
+        samples = np.array_split(draw(vocabulary, size=tokens), ceil(tokens / workload.sample_tokens))
+    data = [Datum(sample, np.roll(sample, -1)) for sample in (longest, *samples)]
+    return Batch(data, _InTwo("tree" if trunks else "flat", tokens, Cost()), vocabulary, 0, 1)
+
+
+class _InTwo(Packer):
+    def deal(self, groups: Sequence[Group], ranks: int, rank: int) -> list[list[int]]:
+        return [[0], list(range(1, len(groups)))]

@@ -1,0 +1,56 @@
+"""What the opaque operators allocate inside, beyond their results. A tracker of tensors cannot see it.
+
+The mixers' backward passes need more than their forward passes, at a time when more is live, so only they count.
+"""
+
+from dataclasses import dataclass
+
+from trainer.kernels import recurrent, varlen
+from trainer.kernels.choose import AttentionShape, DeltaShape
+
+FLA_CHUNK = 64
+FLASH_PADDING = 128  # rows that FlashAttention adds to each sequence's fp32 gradient
+
+
+@dataclass(frozen=True)
+class Load:
+    """The size of a micro-batch."""
+
+    tokens: int  # distinct
+    rows: int  # along all paths
+    paths: int
+    longest: int
+
+
+def attention_bytes(shape: AttentionShape, load: Load, device: str, itemsize: int) -> int:
+    queries, keys = shape.heads * shape.dim, shape.key_heads * shape.dim
+    copies = load.tokens * (queries + keys) * itemsize  # made contiguous
+    gathered = 4 * load.rows * keys * itemsize if load.rows > load.tokens else 0  # keys, values, their gradients
+    if device == "cpu" and not shape.windowed:
+        return copies + load.tokens * (queries * (8 + itemsize) + 2 * keys * itemsize)
+    if device == "cpu" or itemsize == 4:
+        scores = 6 * min(varlen.BLOCK, load.longest) * load.longest * shape.heads
+        return copies + gathered + 4 * (3 * load.tokens * queries + 4 * load.rows * keys + scores)
+    per_query_head = 2 * load.rows * queries * itemsize if shape.heads > shape.key_heads else 0
+    return copies + gathered + per_query_head + 4 * (load.tokens + FLASH_PADDING * load.paths) * queries
+
+
+def delta_bytes(shape: DeltaShape, load: Load, device: str, itemsize: int) -> int:
+    """The backward operator runs the forward pass again, and keeps what that saves."""
+    own_keys, keys, values = shape.key_heads * shape.key_dim, shape.heads * shape.key_dim, shape.heads * shape.dim
+    channels, state = 2 * own_keys + values, keys * shape.dim
+    if device == "cpu" or itemsize == 4:
+        chunk = recurrent.CHUNK
+        row = 2 * channels * itemsize + 4 * (4 * own_keys + 2 * keys + 7 * values + 10 * shape.heads * chunk)
+        row += 4 * state // chunk
+    else:
+        chunk = FLA_CHUNK
+        # The inputs; w and the keys' two gradients; u, the new values, the output and three gradients;
+        # the chunk's matrices; each chunk's state and its gradient.
+        row = itemsize * (channels + 3 * keys + 6 * values + 3 * shape.heads * chunk + 2 * state // chunk)
+    return (load.rows + load.paths * chunk // 2) * row + 3 * 4 * load.paths * state
+
+
+def nf4_bytes(codes: int, itemsize: int) -> int:
+    """The dequantized weight, and its scales in fp32."""
+    return 2 * codes * itemsize + codes // 8
