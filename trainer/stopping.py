@@ -4,9 +4,10 @@ import os
 import signal
 import time
 from types import FrameType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from trainer.config import Config
+if TYPE_CHECKING:
+    from trainer.config import Config
 
 STOPPED_EXIT_CODE = os.EX_TEMPFAIL  # 75: saved but not finished, so the same command again resumes
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -16,7 +17,7 @@ ECHO_SECONDS = 1.0  # one Ctrl-C can reach a rank twice: from the terminal, and 
 class StopRequests:
     """Turns signals into a request that the loop reads between steps. Each rank sees only its own."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: "Config") -> None:
         self._margin = config.slurm.margin_seconds
         self._deadline = float(os.environ.get("SLURM_JOB_END_TIME", "inf"))
         self._pid = os.getpid()
@@ -25,6 +26,7 @@ class StopRequests:
 
     def __enter__(self) -> Self:
         self._previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # a launcher may have held them back until now
         return self
 
     def __exit__(self, *_: object) -> None:

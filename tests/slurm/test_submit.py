@@ -1,0 +1,93 @@
+"""What `trainer submit` settles before it asks SLURM for anything."""
+
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+from trainer.cli import main
+from trainer.config import load_config
+from trainer.config.sweep import expand_sweep, quoted
+from trainer.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def sbatch(tmp_path, monkeypatch):
+    """The only sbatch in reach notes each script and its environment, so that nothing here can reach a cluster."""
+    monkeypatch.chdir(tmp_path)
+    Path("sbatch").write_text("#!/bin/sh\n/bin/cat >> scripts; export -p >> exported; echo '7;cluster'\n")
+    Path("sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def folders(*overrides):
+    return [str(load_config(run).run_dir) for run in expand_sweep(overrides)]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("slurm.acount=lab", "Did you mean 'slurm.account'"),
+        ("slurm.time=8h", "slurm.time: it was read as '8h'"),
+        ("slurm.options=['--constraint h100']", "is not one long option"),
+        ("data.path=./absent.jsonl", "absent.jsonl"),
+        ("model.path=someone/not-downloaded", "trainer prepare"),
+        ("optim.lr=1e-4,2e-4", "--multirun"),
+    ],
+)
+def test_a_mistake_is_found_before_the_queue(local, override, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["submit", *local, override])
+    assert not Path("scripts").exists()
+
+
+def test_a_time_that_yaml_reads_as_a_number_is_refused(tmp_path):
+    Path("site").mkdir()
+    Path("site/here.yaml").write_text("# @package _global_\nslurm:\n  time: 12:00:00\n")
+    with pytest.raises(UserError, match=r"slurm\.time: it was read as 43200.*with the quotes"):
+        load_config(["+site=here"], str(tmp_path))
+
+
+def test_a_machine_without_slurm_is_named(local):
+    Path("sbatch").unlink()
+    with pytest.raises(SystemExit, match="There is no sbatch here"):
+        main(["submit", *local])
+
+
+def test_a_sweep_is_submitted_only_if_all_of_it_is_sound(local):
+    with pytest.raises(SystemExit, match=r"absent\.jsonl"):
+        main(["submit", "-m", *local, "data.path=builtin:arithmetic,./absent.jsonl"])
+    assert not Path("scripts").exists()
+
+
+def test_a_sweep_submits_one_job_for_each_run_with_the_users_environment(local, capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_HOME", raising=False)
+    main(["submit", *local, "-m", "optim.lr=1e-4,2e-4", "train.seed=range(2)"])
+    names = [f"outputs/run-optim.lr_{lr}-train.seed_{seed}" for lr in ("0.0001", "0.0002") for seed in (0, 1)]
+    assert capsys.readouterr().out.splitlines() == [f"Submitted job 7: {name}" for name in names]
+    commands = [shlex.split(line) for line in Path("scripts").read_text().splitlines() if line.startswith("exec")]
+    configs = [load_config(command[5:]) for command in commands]
+    assert [str(config.run_dir) for config in configs] == names
+    assert [(config.optim.lr, config.train.seed) for config in configs] == [(1e-4, 0), (1e-4, 1), (2e-4, 0), (2e-4, 1)]
+    assert "TRITON_HOME" not in Path("exported").read_text() and "TRITON_HOME" not in os.environ
+
+
+def test_each_run_of_a_sweep_has_its_own_folder():
+    assert folders("+exp=demo,qwen3b_lora") == ["outputs/demo", "outputs/qwen3b_lora"]
+    assert folders("+exp=demo", "train.seed=1,2", "run.name=s${train.seed}") == ["outputs/s1", "outputs/s2"]
+    assert folders("+exp=demo", "run.dir=/r", "parallel=ddp,fsdp") == ["/r/parallel_ddp", "/r/parallel_fsdp"]
+    alike = folders("+exp=demo", f"data.path='../a/b','../a b','{'x' * 300}1','{'x' * 300}2'")
+    assert len(set(alike)) == 4
+    assert all(Path(name).parent == Path("outputs") and len(name) < 255 for name in alike)
+
+
+@pytest.mark.parametrize("sweep", ["optim.lr=1e-4,0.0001", "optim.lr=interval(0,1)", "optim=glob(*)", "optim.lr=1,,"])
+def test_a_sweep_without_distinct_values_is_refused(sweep):
+    with pytest.raises(UserError, match=r"twice|Cannot sweep|Cannot read"):
+        expand_sweep(["+exp=demo", sweep])
+
+
+@pytest.mark.parametrize("text", ["it's", 'a "b", c', "back\\", "${HOME}", "a\\${b}", "1e3", "null"])
+def test_quoted_text_is_read_back(text):
+    assert load_config([f"run.name={quoted(text)}"]).run.name == text

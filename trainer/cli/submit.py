@@ -1,0 +1,43 @@
+"""`trainer submit`: every check that needs no GPU, and only then the queue."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainer import environment
+from trainer.cli import command_parser
+from trainer.config.sweep import expand_sweep
+from trainer.hub import check_local
+from trainer.slurm.script import Request
+from trainer.text import printable
+
+
+def main(argv: list[str]) -> None:
+    parser = command_parser("submit")
+    parser.add_argument("--print", action="store_true", help="print the batch script, and submit nothing")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="one job for each value, as in optim.lr=1e-4,2e-4"
+    )
+    args = parser.parse_intermixed_args(argv)
+    runs = expand_sweep(args.overrides, args.config_dir) if args.multirun else [args.overrides]
+    requests = [Request.load(overrides, args.config_dir) for overrides in runs]
+    if args.print:
+        print(*(request.script() for request in requests), sep="\n", end="")
+        return
+    for request in requests:
+        with _own_environment():
+            environment.configure(request.config)
+            check_local(request.config)
+    for request in requests:
+        print(printable(f"Submitted job {request.submit()}: {request.config.run_dir}"), flush=True)
+
+
+@contextmanager
+def _own_environment() -> Iterator[None]:
+    """Jobs inherit this process's variables, and should get the user's, not those set for a check."""
+    before = os.environ.copy()
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,79 @@
+"""A job's batch script, and its submission."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.config import Config, load_config
+from trainer.slurm.commands import call
+
+CHAIN_VARIABLE = "ESPALIER_CHAINED_JOB"  # this job's place in its chain, from 1; only these scripts set it
+# -P: a trainer.py in the working folder must not stand in for this package.
+MODULE = ("-P", "-m")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A run as the user asked for it: the overrides go to every job word for word."""
+
+    overrides: list[str]
+    config_dir: str | None
+    config: Config
+
+    @classmethod
+    def load(cls, overrides: Sequence[str], config_dir: str | None) -> "Request":
+        if config_dir := config_dir or os.environ.get("ESPALIER_CONFIG_DIR"):
+            config_dir = str(Path(config_dir).expanduser().absolute())
+        return cls(list(overrides), config_dir, load_config(overrides, config_dir))
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*([f"--config-dir={self.config_dir}"] if self.config_dir else []), *self.overrides]
+
+    def options(self) -> list[str]:
+        """sbatch's options. Of two with one name the later wins, so `slurm.options` comes last."""
+        slurm = self.config.slurm
+        values = {
+            "job-name": re.sub(r"\s", "_", self.config.run_name),
+            "account": slurm.account,
+            "partition": slurm.partition,
+            "qos": slurm.qos,
+            "time": slurm.time,
+            "nodes": slurm.nodes,
+            "ntasks-per-node": 1,
+            "gpus-per-node": slurm.gpus_per_node and f"{slurm.gpu_type or ''}:{slurm.gpus_per_node}".lstrip(":"),
+            "cpus-per-task": slurm.cpus_per_gpu * max(slurm.gpus_per_node, 1),
+            "mem": slurm.memory,
+            "export": "ALL",
+            "open-mode": "append",
+        }
+        requeue = "--requeue" if slurm.requeue else "--no-requeue"
+        return [*(f"--{name}={value}" for name, value in values.items() if value), requeue, *slurm.options]
+
+    def script(self, place: int = 1) -> str:
+        lines = [
+            "#!/bin/bash",
+            *map(_directive, self.options()),
+            f"cd {shlex.quote(os.getcwd())} || exit",
+            f"export {CHAIN_VARIABLE}={place}",
+            f"exec {shlex.join([sys.executable, *MODULE, 'trainer.slurm', *self.arguments])}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def submit(self, place: int = 1, after: str | None = None) -> str:
+        """Queue the job and return its id."""
+        # Given again as arguments, since SBATCH_ACCOUNT and its like would outrank the script's lines.
+        options = [*self.options(), *([f"--dependency=afterany:{after}"] if after else [])]
+        return call("sbatch", "--parsable", *options, text=self.script(place)).splitlines()[-1].split(";")[0]
+
+
+def _directive(option: str) -> str:
+    # sbatch reads these lines itself, with rules that are not the shell's.
+    name, _, value = option.partition("=")
+    if re.search(r"""[\s#"'\\]""", value):
+        option = name + '="' + re.sub(r'(["\\])', r"\\\1", " ".join(value.splitlines())) + '"'
+    return f"#SBATCH {option}"
