@@ -1,0 +1,36 @@
+# From the repository root: docker build -f docker/Dockerfile -t espalier .
+# The toolkit matches the CUDA release of torch's wheel. It stays in the image: DeepSpeed and Triton compile at run time.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
+
+# Ubuntu drops superseded package versions, so pins on these would soon stop resolving.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ibverbs-providers libibverbs1 librdmacm1t64 python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+
+COPY constraints.txt /opt/espalier/constraints.txt
+WORKDIR /opt/espalier
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --constraint constraints.txt torch numpy einops ninja packaging psutil setuptools wheel
+
+# The slow layer comes before the source, so a change of code does not repeat it.
+ARG FLASH_ATTN_CUDA_ARCHS="80;90;100;120"
+ARG MAX_JOBS=4
+RUN FLASH_ATTENTION_FORCE_BUILD=TRUE pip install --no-cache-dir --no-build-isolation --no-deps flash-attn==2.8.3.post2
+
+COPY pyproject.toml README.md LICENSE ./
+COPY trainer trainer
+COPY launch launch
+RUN pip install --no-cache-dir --constraint constraints.txt ".[flash]" \
+    && rm -rf build trainer ./*.egg-info \
+    && python -c "import torch, flash_attn; assert torch.version.cuda == '13.0', torch.version.cuda"
+
+# Apptainer and Pyxis mount the user's home folder, whose packages must not replace the pinned ones.
+ENV PYTHONNOUSERSITE=1
+WORKDIR /workspace
+# No wrapper script: the command is process 1, and gets the signal of `docker stop`.
+ENTRYPOINT []
+CMD ["trainer", "--help"]
