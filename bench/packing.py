@@ -44,9 +44,7 @@ def main() -> None:
             seconds.append(time.perf_counter() - began)
             ranks.append(sum(COST.of(micro.forest) for micro in batch.micro_batches if len(micro.index)))
         excess = max(ranks) / statistics.mean(ranks) - 1
-        print(
-            f"{name:<16}{engine:<5}{len(data):>5} samples  {statistics.median(seconds):.3f} s  slowest rank +{excess:.1%}"
-        )
+        print(f"{name:<16}{engine:<5}{len(data):>5} samples  {statistics.median(seconds):.3f} s  slowest +{excess:.1%}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ HEADS = choose.AttentionShape(heads=4, key_heads=2, dim=16, windowed=True)
 DELTA = choose.DeltaShape(heads=4, dim=16, key_heads=2, key_dim=8, width=4)
 
 
-@pytest.mark.parametrize(("kernels", "shape"), [(Kernels(attention="cpu-flash"), HEADS), (Kernels(), DELTA)])
+@pytest.mark.parametrize(("kernels", "shape"), [(Kernels(attention="cpu-tiles"), HEADS), (Kernels(), DELTA)])
 def test_bf16_rounding_passes_the_start_up_check(kernels, shape):
     assert 1e-4 < choose.kernel_error(kernels, shape, CPU, torch.bfloat16) < choose.TOLERANCE / 2
 

@@ -70,7 +70,7 @@ def forests(draw):
     data=forests(),
     budget=st.sampled_from([16, 64, 1024]),
     fork_rows=st.sampled_from([1, 20, 1000]),
-    kernel=st.sampled_from(["cpu-flash", "reference"]),
+    kernel=st.sampled_from(["cpu-tiles", "reference"]),
 )
 def test_random_forests(pair, name, data, budget, fork_rows, kernel):
     learner, reference = pair(name, "adapter=none", f"packing.tokens={budget}")

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.kernels.chains import Chains
 from trainer.kernels.layout import Layout, Runs
+from trainer.kernels.tiles import Tiles
 from trainer.kernels.varlen import FlashAttn, Grads, Reference, TorchFlash, Varlen
 
 VARLEN: dict[str, Any] = {"flash-attn": FlashAttn, "torch-varlen": TorchFlash, "reference": Reference}
@@ -37,10 +37,8 @@ class _AlongPaths:
 def _kernel(forest: Tensor, scale: float, window: int | None) -> Varlen:
     layout = Layout.of(forest)
     name = layout.kernels.attention
-    if name == "cpu-flash":
-        if window is None or window >= layout.runs(None).bounds.longest:
-            return Chains(layout, scale)
-        name = "reference"
+    if name == "cpu-tiles":
+        return Tiles(layout, scale, window)
     history = None if window is None else window - 1
     runs = layout.runs(history)
     return _AlongPaths(runs, VARLEN[name](runs, scale, history))

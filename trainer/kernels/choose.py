@@ -60,7 +60,7 @@ def choose_kernels(
     device: torch.device, dtype: torch.dtype, heads: AttentionShape, delta: DeltaShape | None
 ) -> Kernels:
     if device.type == "cpu":
-        return Kernels(attention="cpu-flash")
+        return Kernels(attention="cpu-tiles")
     if dtype == torch.float32:  # the fast kernels would round to 16 bits or TF32
         return Kernels()
     candidates = ["flash-attn", "torch-varlen"] if find_spec("flash_attn") else ["torch-varlen"]

@@ -2,9 +2,10 @@
 
 import itertools
 import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ints = NDArray[np.int64]
+T = TypeVar("T")
 
 # Forking from the recurrent state costs a round of kernel launches; replaying fewer rows than this is cheaper.
 FORK_ROWS = {"cuda": 4096, "cpu": 256}
@@ -104,7 +106,7 @@ class Layout:
         """parents: [nodes], in depth-first order; -1 at a root."""
         self.parents, self.device, self.kernels = parents, device, kernels
         self.size = len(parents)
-        self._runs: dict[int | None, Runs] = {}
+        self._remembered: dict[Hashable, Any] = {}
         number = next(self._ids)
         self._live[number] = self
         self.handle = torch.tensor(number, device="cpu")
@@ -127,18 +129,45 @@ class Layout:
             paths.append(np.concatenate([history[: history.searchsorted(parent, "right")], np.arange(start, stop)]))
         return paths
 
+    @cached_property
+    def _branches(self) -> list[Ints]:
+        return self._paths(self._starts)
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Work something out once for all layers."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
+
     def runs(self, history: int | None) -> Runs:
         """Every node once as a new row, in order, after at most `history` of its branch's ancestors."""
-        if history not in self._runs:
+
+        def make() -> Runs:
             new = np.diff(self._starts, append=self.size).tolist()
-            paths = self._paths(self._starts)
-            if history is not None:
-                paths = [path[-(n + history) :] for path, n in zip(paths, new, strict=True)]
-            self._runs[history] = Runs(paths, new, self.size, self.device)
-        return self._runs[history]
+            reach = self.size if history is None else history
+            paths = [path[-(n + reach) :] for path, n in zip(self._branches, new, strict=True)]
+            return Runs(paths, new, self.size, self.device)
+
+        return self.remember(("runs", history), make)
+
+    def ancestors(self, node: int) -> Ints:
+        path = self._branches[self._starts.searchsorted(node, "right") - 1]
+        return path[: path.searchsorted(node)]
 
     @cached_property
-    def chains(self) -> list[tuple[int, int, int]]:
+    def depths(self) -> Ints:
+        """[nodes]"""
+        firsts = np.array([len(self.ancestors(start)) for start in self._starts])
+        return np.arange(self.size) + np.repeat(firsts - self._starts, np.diff(self._starts, append=self.size))
+
+    @cached_property
+    def subtree_ends(self) -> Ints:
+        """[nodes], the first node after each one's descendants."""
+        starts, stops, ends = np.array(self._chains).T
+        return np.repeat(ends, stops - starts)
+
+    @cached_property
+    def _chains(self) -> list[tuple[int, int, int]]:
         """(start, stop, end) for each stretch without a fork: nodes stop..end descend from all of it."""
         starts = np.union1d(self._starts, self.parents[self._starts] + 1)
         stops = [*starts[1:].tolist(), self.size]
@@ -180,7 +209,7 @@ class Layout:
     def _state_forks(self) -> Ints:
         forks = []
         above = [(self.size, 0)]  # (end, rows since the last saved state) of the chains being descended
-        for start, stop, end in self.chains:
+        for start, stop, end in self._chains:
             while above[-1][0] <= start:
                 above.pop()
             replayed = above[-1][1] + stop - start
