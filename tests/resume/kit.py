@@ -71,3 +71,11 @@ def assert_identical(run, unbroken):
     torch.testing.assert_close(tensors(run), tensors(unbroken), rtol=0, atol=0)
     ours, theirs = ([file.read_bytes() for file in sorted(r.glob("final/*.safetensors"))] for r in (run, unbroken))
     assert ours and ours == theirs
+
+
+def flip_a_weight(checkpoint, name="__0_0.distcp"):
+    """Change one bit of one stored number."""
+    content = bytearray((checkpoint / name).read_bytes())
+    last_values = next(iter(tensors(checkpoint, ["weights"]).values()))[-2:]
+    content[content.index(last_values.numpy().tobytes())] ^= 1
+    (checkpoint / name).write_bytes(content)

@@ -6,7 +6,6 @@ import fcntl
 import json
 import logging
 import os
-import shutil
 import socket
 import time
 from collections.abc import Iterator
@@ -149,8 +148,9 @@ class RunFolder:
             time.sleep(0.1)
         os.ftruncate(lock, 0)
         os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
-        for draft in self.path.glob(DRAFTS):
-            shutil.rmtree(draft, ignore_errors=True)
+        for draft in list(self.path.glob(DRAFTS)):
+            with suppress(FileNotFoundError):  # a snapshot's export can outlive its job, and finish just now
+                remove(draft)
 
     def _look(self) -> dict[str, Any]:
         paths, past, reasons = checkpoint_paths(self.path), None, []

@@ -106,7 +106,7 @@ def checkpoint_paths(run_dir: Path, kind: str = "checkpoint") -> dict[int, Path]
     return dict(sorted(((int(match[1]), run_dir / match[0]) for match in matches if match), reverse=True))
 
 
-def find_checkpoint(run_or_checkpoint: Path, check_weights: bool = True) -> Checkpoint:
+def find_checkpoint(run_or_checkpoint: Path | str, check_weights: bool = True) -> Checkpoint:
     """That checkpoint, or the run's newest sound one."""
     path = Path(run_or_checkpoint).expanduser()
     if (path / MANIFEST).exists() or (path / CONTENTS).exists():
