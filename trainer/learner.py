@@ -31,10 +31,12 @@ from trainer.model.work import mixer_shapes, training_flops
 from trainer.objectives import LOSSES, Objective, Targets, cross_entropy
 from trainer.packing import Packer
 from trainer.planner import Settings, Workload, choose_settings
+from trainer.planner.trial import fit
 
 log = logging.getLogger(__name__)
 
 LossFunction = Callable[[Sequence[Datum], list[Tensor]], Tensor]
+Passed = tuple[Tensor, float, float]  # all ranks' log-probabilities on the host; seconds computing, and waiting
 COMPILE_FLOPS = {"cuda": 2e16, "cpu": 1e14}  # a rank's work from which compiling pays for itself
 
 
@@ -88,7 +90,8 @@ class Learner:
         if self.compiled:
             scorer.compile_regions()
         self.apply(settings)
-        self._has_gradient = False
+        fit(self, workload)
+        self._has_gradient = False  # the trial's was zero
         torch.manual_seed(config.train.seed + self.world.rank)  # for dropout
 
     def apply(self, settings: Settings) -> None:
@@ -178,10 +181,7 @@ class Learner:
                 compute, wait = compute + more, wait + longer
         return Output(batch, flat.detach(), losses.detach().double().flatten(), compute, wait)
 
-    def _pass(
-        self, batch: Batch, objective: Objective, targets: Targets, scale: float | None
-    ) -> tuple[Tensor, float, float]:
-        """All ranks' log-probabilities on the host, with the seconds spent computing and waiting."""
+    def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> Passed:
         began, device = time.perf_counter(), self.world.device
         self.engine.scorer.train(scale is not None)
         flat = torch.zeros(len(targets.group), device=device)

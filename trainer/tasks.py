@@ -27,7 +27,7 @@ class Work:
         return [RowLoss(record.origin, record.source, loss, count) for record, loss, count in parts]
 
 
-def _datum(sample: Sample, sign: float = 1.0, logprob: float | None = None) -> Datum:
+def datum_of(sample: Sample, sign: float = 1.0, logprob: float | None = None) -> Datum:
     weights = sample.trained[1:] * np.float32(sign)
     # Only an answer's total matters, so it is spread evenly over its targets.
     logprobs = None if logprob is None else np.full(len(weights), logprob / np.count_nonzero(weights))
@@ -42,7 +42,7 @@ class Sft:
         self.objective: Objective = cross_entropy
 
     def pack(self, records: Sequence[Record], split: str) -> Work:
-        data = [_datum(sample) for record in records for sample in record.samples]
+        data = [datum_of(sample) for record in records for sample in record.samples]
         batch = self.learner.pack(data, [len(record.samples) for record in records])
         return Work(records, batch, np.bincount(batch.targets.group.numpy()).tolist())
 
@@ -62,7 +62,7 @@ class Dpo(Sft):
 
     def pack(self, records: Sequence[Record], split: str) -> Work:
         data = [
-            _datum(sample, sign, logprob)
+            datum_of(sample, sign, logprob)
             for record in records
             for sample, sign, logprob in zip(record.samples, (1, -1), self.reference[split][record.index], strict=True)
         ]
@@ -81,5 +81,5 @@ class Dpo(Sft):
 
 def answer_logprobs(learner: Learner, pairs: Sequence[Record]) -> NDArray[np.float64]:
     """[pairs, 2]"""
-    output = learner.forward([_datum(sample) for pair in pairs for sample in pair.samples])
+    output = learner.forward([datum_of(sample) for pair in pairs for sample in pair.samples])
     return -output.losses.numpy().reshape(-1, 2)

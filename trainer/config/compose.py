@@ -32,8 +32,8 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
         if not folder.is_dir():
             raise UserError(f"The config folder {folder} does not exist.")
         search = [f"hydra.searchpath=[{json.dumps(f'file://{folder}', ensure_ascii=False)}]"]
-    # An experiment's keys start at the top, with or without a `# @package _global_` line.
-    overrides = [re.sub(r"^\+exp=", "+exp@_global_=", override) for override in overrides]
+    # An experiment's or a site's keys start at the top, with or without a `# @package _global_` line.
+    overrides = [re.sub(r"^\+(exp|site)=", r"+\1@_global_=", override) for override in overrides]
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             composed = compose("config", [*search, *overrides], return_hydra_config=True)

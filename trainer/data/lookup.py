@@ -8,7 +8,7 @@ import time
 import uuid
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 from filelock import FileLock
@@ -38,13 +38,7 @@ class TokenCache:
         self.config, data = config, config.data
         self.model = model_folder(config, weights=False)
         self.pairs = config.objective.name == "dpo"
-        self.options = {
-            "renderer": data.renderer,
-            "chat_template": _read_template(data.chat_template) if data.chat_template else None,
-            "thinking": data.thinking,
-            "train_on": "last" if self.pairs else data.train_on,
-            "template_args": data.template_args,
-        }
+        self.options = render_options(config)
         model_files = {path for name in TOKENIZER_FILES for path in self.model.glob(name) if path.is_file()}
         self.settings = digest(
             [(path.name, self._hash(path)) for path in sorted(model_files)],
@@ -104,6 +98,18 @@ class TokenCache:
         if remember:
             write_note(note, content)
         return content
+
+
+def render_options(config: Config) -> dict[str, Any]:
+    """RenderOptions, but for the date."""
+    data = config.data
+    return {
+        "renderer": data.renderer,
+        "chat_template": _read_template(data.chat_template) if data.chat_template else None,
+        "thinking": data.thinking,
+        "train_on": "last" if config.objective.name == "dpo" else data.train_on,
+        "template_args": data.template_args,
+    }
 
 
 def _read_template(name: str) -> str:

@@ -37,10 +37,8 @@ def _plan(layout: Layout, window: int | None, dtype: torch.dtype) -> tuple[int, 
     size = 256 if min(depths.mean(), reach) > 1024 else 64
     tiles = []
     for start in range(0, layout.size, size):
-        history = layout.ancestors(start)
-        keys = np.concatenate(
-            [history[max(len(history) - reach + 1, 0) :], np.arange(start, min(start + size, last + 1))]
-        )
+        own, history = np.arange(start, min(start + size, last + 1)), layout.ancestors(start)
+        keys = np.concatenate([history[max(depths[own].min() - reach + 1, 0) :], own])
         tiles.append(np.pad(keys, (0, -len(keys) % KEY_STEP), constant_values=-1))
 
     groups = []

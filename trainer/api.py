@@ -1,0 +1,108 @@
+"""The learner, for your own training loop. docs/api.md describes it."""
+
+import shutil
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainer import learner
+from trainer.batch import Batch, Datum
+from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.export import export
+from trainer.checkpoint.start import Start
+from trainer.checkpoint.state import load_state, save_state
+from trainer.checkpoint.store import Checkpoint
+from trainer.config import Config, load_config
+from trainer.distributed import World
+from trainer.environment import configure
+from trainer.errors import UserError
+from trainer.learner import Output
+from trainer.model.build import open_model
+from trainer.objectives import Objective, Targets
+from trainer.planner import Workload
+
+__all__ = ["Datum", "Learner", "Output", "UserError", "load_config"]
+
+
+class Learner(learner.Learner):
+    """`Learner(load_config(["model.path=..."]))`, on every rank."""
+
+    def __init__(self, config: Config, world: World | None = None, workload: Workload | None = None) -> None:
+        configure(config)
+        self._id = uuid.uuid4().hex
+        self._timing: defaultdict[str, float] = defaultdict(float)
+        base = BaseModel.of(config)
+        model = open_model(config, Path(base.folder))
+        start = Start(config, base, *model) if config.train.init_from else None
+        super().__init__(config, world, workload, model)
+        self._id = self.world.gather(self._id)[0]
+        self._timing.clear()
+        if start:
+            start.load(self.engine)
+
+    def optim_step(self, lr: float | None = None) -> dict[str, float]:
+        """Its metrics also say where the time went since the last step."""
+        with self._timed("optim_step"):
+            metrics = super().optim_step(lr)
+        timing, self._timing = self._timing, defaultdict(float)
+        timing["trainer_step_s"] = timing["forward_backward_s"] + timing["optim_step_s"]
+        return metrics | {f"timing/{name}": value for name, value in timing.items()}
+
+    def save_state(self, path: str | Path) -> None:
+        """Write weights, optimizer and random state to a new folder."""
+        save_state(self, Path(path))
+
+    def load_state(self, path: str | Path, optimizer: bool = True) -> None:
+        """Read a checkpoint, or a run's newest, from any engine and rank count."""
+        if self._has_gradient:
+            raise UserError("A gradient of the current weights is waiting. Call optim_step before load_state.")
+        load_state(self, Path(path), optimizer)
+
+    def export(self, path: str | Path, merge: bool = False) -> None:
+        """Write a PEFT adapter, or a whole model."""
+        out = Path(path).expanduser().absolute()
+        state = out.with_name(f".{out.name}.state-{self._id}")
+        self.save_state(state)
+        # Writing a large model may outlast the collectives' time limit.
+        with self.world.aside().raising_together(UserError):
+            if self.world.rank == 0:
+                try:
+                    export(Checkpoint(state), out, merge)
+                finally:
+                    shutil.rmtree(state)
+
+    def get_info(self) -> dict[str, Any]:
+        config, lora = self.config, self.config.adapter.name != "none"
+        arch = self.engine.scorer.lm.config.model_type
+        return {
+            "type": "get_info",
+            "model_data": {"arch": arch, "model_name": config.model_path, "tokenizer_id": config.model_path},
+            "model_id": self._id,
+            "optimizer_config": {"type": config.optim.name},
+            "is_lora": lora,
+            "lora_rank": config.adapter.rank if lora else None,
+            "model_name": config.model_path,
+            "engine": self.engine.name,
+            "world_size": self.world.size,
+            "kernels": self.kernels_in_use,
+            "optimizer_steps": self.engine.optimizer.steps,
+        }
+
+    def pack(self, data: Sequence[Datum], group_sizes: Sequence[int] | None = None, coupled: bool = False) -> Batch:
+        with self._timed("prepare_batch"):
+            return super().pack(data, group_sizes, coupled)
+
+    def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> learner.Passed:
+        with self._timed("forward_only" if scale is None else "forward_backward"):
+            return super()._pass(batch, objective, targets, scale)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._timing[f"{name}_s"] += time.perf_counter() - began
+        self._timing[f"{name}_calls"] += 1
