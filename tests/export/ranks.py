@@ -1,8 +1,6 @@
 """On two ranks: trains and saves under each sharded engine, then scores a checkpoint."""
 
 import json
-import sys
-from pathlib import Path
 
 import torch
 
@@ -24,7 +22,3 @@ def main(base, folder):
     metrics = score(load_config([*overrides, "precision=fp32", "parallel=fsdp"]), Job(5))
     (folder / f"score-{torch.distributed.get_rank()}.json").write_text(json.dumps(metrics))
     torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))

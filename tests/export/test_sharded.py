@@ -1,14 +1,11 @@
 """What sharded engines saved is exported by one process."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests import published
 from tests.export import kit, ranks
+from tests.launching import Ranks
 from trainer.checkpoint.export import export
 from trainer.checkpoint.store import Checkpoint
 
@@ -17,9 +14,8 @@ from trainer.checkpoint.store import Checkpoint
 def saved(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     kit.write_chats(folder / "data.jsonl")
-    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [sys.executable, "-m", *torchrun, "-m", ranks.__name__, base("published_qwen_tied"), folder]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], timeout=600)
+    with Ranks(2, ranks.main, base("published_qwen_tied"), folder) as job:
+        assert job.wait() == [0, 0], job.output
     return folder
 
 

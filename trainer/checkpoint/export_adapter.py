@@ -33,7 +33,7 @@ def write_adapter(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> No
         dtype = base.files.dtype(base.keys[name]) if name in base.keys else torch.float32
         weights[name] = whole(checkpoint, name).to(dtype)
     for layout, place in zip(naming.layouts, [folder, folder / TEXT_ONLY], strict=False):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, tensor in weights.items():
             first, *copies = naming.keys(name, layout)
             tensors |= {first: tensor} | {key: tensor.clone() for key in copies}
@@ -47,7 +47,7 @@ def write_adapter(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> No
 
 def _peft_config(checkpoint: Checkpoint, base: BaseWeights, layout: Layout) -> dict[str, Any]:
     adapter, naming, adapted = checkpoint.config.adapter, naming_of(base), modules_with(checkpoint, "lora_A")
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": checkpoint.base.repo or str(base.folder),
