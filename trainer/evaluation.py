@@ -42,7 +42,8 @@ def score(config: Config, job: Job) -> dict[str, Any]:
     base = BaseModel.of(config)
     model = open_model(config, Path(base.folder))
     start = Start(config, base, *model) if config.train.init_from else None
-    learner = Learner(config, job.connect(), Workload(corpus.summary["longest"], run_tokens=0), model)
+    workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=0)  # no training, so no compiling
+    learner = Learner(config, job.connect(), workload, model)
     task = build_task(learner, corpus, None)  # before the tuned weights, because DPO's reference is the base
     assert task is not None
     if start:
