@@ -32,7 +32,7 @@ def job(common, run):
 
 @pytest.fixture(scope="session")
 def unbroken(common, tmp_path_factory):
-    """unbroken(*overrides, ranks=1) is the folder of that run, done in one go. Tests share it, so copy it to change it."""
+    """unbroken(*overrides, ranks=1) is the folder of that run, done in one go. Copy it to change it."""
 
     @functools.cache
     def unbroken(*overrides, ranks=1):

@@ -26,8 +26,19 @@ def refusal(overrides, ranks=1):
 
 @pytest.mark.parametrize(
     "change",
-    "optim.lr=0.1 optim=sgd optim.betas=[0.8,0.9] train.seed=1 train.batch_size=4 precision=fp32 adapter=qlora "
-    "adapter.targets=[q_proj] adapter.dropout=0.1 objective.beta=0.5 train.init_from=elsewhere".split(),  # noqa: SIM905
+    [
+        "optim.lr=0.1",
+        "optim=sgd",
+        "optim.betas=[0.8,0.9]",
+        "train.seed=1",
+        "train.batch_size=4",
+        "precision=fp32",
+        "adapter=qlora",
+        "adapter.targets=[q_proj]",
+        "adapter.dropout=0.1",
+        "objective.beta=0.5",
+        "train.init_from=elsewhere",
+    ],
 )
 def test_settings_that_change_the_result(change):
     (named,) = Changes(load_config(), load_config([change])).forbidden()

@@ -223,7 +223,7 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            raise UserError(f"Cannot write to the run's folder {self.path}: {error}. Check run.dir.") from None
+            raise UserError(f"Cannot write to {self.path}: {error}. Make room, or check run.dir.") from None
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -34,6 +34,9 @@ MUST_BE_AMONG = {
 
 
 class PeftAdapter:
+    scale: float
+    token_ids: list[int]  # whose embeddings it trains
+
     def __init__(self, folder: Path, base: BaseWeights) -> None:
         try:
             settings = json.loads((folder / SETTINGS).read_bytes())
@@ -55,9 +58,9 @@ class PeftAdapter:
         ]
         if variants:
             raise ValueError(f"it uses {', '.join(variants)}")
-        rank, alpha = settings.get("r"), settings.get("lora_alpha")
-        if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
-            raise ValueError(f"its {SETTINGS} lacks `r` or `lora_alpha`")
+        rank, alpha = settings.get("r", 0), settings.get("lora_alpha", 0)
+        if not all(isinstance(number, int | float) and 0 < number < math.inf for number in (rank, alpha)):
+            raise ValueError(f"its {SETTINGS} needs positive numbers for `r` and `lora_alpha`")
         self.scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
         rows = settings.get("trainable_token_indices") or []
         self.token_ids, *others = rows.values() if isinstance(rows, dict) else [rows]
@@ -67,7 +70,7 @@ class PeftAdapter:
     def _match_keys(self, base: BaseWeights) -> dict[str, str]:
         """An adapter of a multimodal model may be in the published layout or in the text decoder's own."""
         embeddings = base.lm.get_input_embeddings().weight, base.lm.get_output_embeddings().weight
-        names = {}
+        names: dict[str, str] = {}
         for name, parameter in base.lm.named_parameters():
             module, _, leaf = name.rpartition(".")
             leaves = ("weight", "token_rows") if any(parameter is each for each in embeddings) else ("lora_A", "lora_B")
