@@ -126,6 +126,8 @@ def _follow_adapter(config: Config, folder: Path) -> None:
             settings = json.loads((folder / SETTINGS).read_bytes())
             config.model.path, config.model.revision = _named_base(settings, folder), settings.get("revision")
         adapter = PeftAdapter(folder, _plain_base(config))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{folder / SETTINGS} is not JSON: {error}. Fix it, or copy the adapter again.") from None
     except ValueError as reason:
         raise UserError(
             f"The adapter in {folder} cannot be scored: {reason}. "

@@ -140,3 +140,6 @@ def test_what_cannot_be_scored_says_what_to_type(trained, folder, score, tmp_pat
         (changed / "adapter_config.json").write_text(json.dumps(settings | change))
         with pytest.raises(UserError, match=advice):
             score(changed, held)
+    (adapter / "adapter_config.json").write_text("{,}")
+    with pytest.raises(UserError, match=r"adapter_config\.json is not JSON.*line 1"):
+        score(adapter, held)
