@@ -39,11 +39,11 @@ def setup(venv: Path) -> None:
     subprocess.run([*install, "--no-deps", "--ignore-requires-python", "-r", str(pinned)], check=True)
 
 
-def measure(runner: Runner, plan: Plan, trainer: str, args: argparse.Namespace, cuda: bool) -> Result:
+def measure(runner: Runner, plan: Plan, trainer: str, args: argparse.Namespace) -> Result:
     if trainer == "espalier":
         cold = {} if args.no_cold else {"cold_start": runner.espalier_cold_start(plan)}
         return runner.espalier(plan) | cold | {"notes": args.set}
-    options, tuned = tuning.remembered(runner.work / "tuned.json", plan.name, trainer, cuda)
+    options, tuned = tuning.remembered(runner.work / "tuned.json", plan.name, trainer, runner.cuda)
     steps = [arrange(rows, plan.ranks, options.rows) for rows in plan.rows]
     return runner.peer(trainer, plan, options, steps) | {"notes": [] if tuned else ["not tuned"]}
 
@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
     os.environ.update(NO_TELEMETRY)
     import torch
 
-    cuda, runner = torch.cuda.is_available(), Runner(args.work, args.axolotl / "bin/python", args.threads)
+    cuda = torch.cuda.is_available()
+    runner = Runner(args.work, args.axolotl / "bin/python", args.threads, cuda)
     if "axolotl" in args.trainers and not runner.axolotl_python.exists():
         raise UserError(
             f"{args.axolotl} is not a virtual environment. Run --setup, or leave axolotl out of --trainers."
@@ -64,13 +65,13 @@ def run(args: argparse.Namespace) -> None:
         for trainer in args.trainers:
             if args.tune:
                 if trainer in PEERS:
-                    tuning.tune(runner, args.work / "tuned.json", plan, trainer, cuda)
+                    tuning.tune(runner, args.work / "tuned.json", plan, trainer)
                 continue
             print(f"{name}, {trainer}", file=sys.stderr, flush=True)
             result = {"workload": name, "trainer": trainer, "machine": machine, "time": time.strftime("%F %T")}
             result |= {"identity": plan.identity, "ranks": plan.ranks, "targets": plan.targets}
             try:
-                result |= measure(runner, plan, trainer, args, cuda)
+                result |= measure(runner, plan, trainer, args)
             except Failed as failure:
                 result["failed"] = str(failure)
             with (args.work / "results.jsonl").open("a") as file:

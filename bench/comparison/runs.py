@@ -41,6 +41,7 @@ class Runner:
     work: Path
     axolotl_python: Path
     threads: int  # over all ranks
+    cuda: bool
 
     def compile_cache(self, trainer: str) -> Path:
         return self.work / "compiled" / trainer
@@ -154,6 +155,7 @@ class Runner:
         }
         if trainer in PEERS:
             environment["HF_HUB_OFFLINE"] = "1"  # the model is a folder by now
+            environment["ACCELERATE_USE_CPU"] = str(not self.cuda)  # else Axolotl's CPU ranks each train alone
         process = psutil.Popen(
             command + module,
             stdin=subprocess.DEVNULL,

@@ -64,12 +64,12 @@ def search(options: Options, switches: list[str], sizes: list[int], trial: Trial
     return best
 
 
-def tune(runner: Runner, path: Path, plan: Plan, peer: str, cuda: bool) -> None:
-    count, sizes = TRIALS.get(plan.name, USUAL)
-    count = len(plan.rows[0]) if cuda and plan.name != "agent" else count * plan.ranks
-    if cuda and plan.name != "agent":
-        sizes = [size for size in range(1, count // plan.ranks + 1) if count % size == 0]
-    warm_up, timed = (_typical(rows, count) for rows in plan.rows[:2])
+def tune(runner: Runner, path: Path, plan: Plan, peer: str) -> None:
+    cuda, (count, sizes) = runner.cuda, TRIALS.get(plan.name, USUAL)
+    if cuda and plan.name != "agent":  # whole steps take no time there, and large micro-batches pay
+        count = len(plan.rows[0]) // plan.ranks
+        sizes = [size for size in range(1, count + 1) if count % size == 0]
+    warm_up, timed = (_typical(rows, count * plan.ranks) for rows in plan.rows[:2])
 
     def trial(options: Options, sizes: list[int]) -> list[float]:
         # A compiler specializes on a batch of one, so it has to see each size before the clock does.

@@ -34,6 +34,8 @@ class Tokenized:
 
 def train(trainer: Any, job: Job, collate: Callable[[list[Row]], Any]) -> None:
     """The trainer's data set must be `job.rows`. For DPO it has gained the reference's log-probabilities."""
+    if trainer.accelerator.num_processes != job.ranks:
+        raise RuntimeError(f"The trainer runs on {trainer.accelerator.num_processes} ranks, not on {job.ranks}.")
     rows, steps, done = iter(trainer.train_dataset), iter(job.steps), 0
 
     def get_batch_samples(_: Any, __: int, device: Any) -> tuple[list[Any], Any]:
