@@ -67,8 +67,8 @@ def dequantized(folder):
 def logprobs(model, data):
     out = []
     for datum in data:
-        logits = model(torch.as_tensor(datum.tokens).long()[None], use_cache=False).logits[0]
-        out.append(logits.log_softmax(-1)[range(len(logits)), torch.as_tensor(datum.targets).long()])
+        logits = model(torch.tensor(datum.tokens).long()[None], use_cache=False).logits[0]
+        out.append(logits.log_softmax(-1)[range(len(logits)), torch.tensor(datum.targets).long()])
     return out
 
 

@@ -22,6 +22,7 @@ from trainer.environment import configure
 from trainer.errors import UserError
 from trainer.learner import Output
 from trainer.model.build import open_model
+from trainer.model.embeddings import settle_embeddings
 from trainer.objectives import Objective, Targets
 from trainer.planner import Workload
 
@@ -36,6 +37,8 @@ class Learner(learner.Learner):
         self._id = uuid.uuid4().hex
         self._timing: defaultdict[str, float] = defaultdict(float)
         base = BaseModel.of(config)
+        config = config.model_copy(deep=True)
+        settle_embeddings(config, Path(base.folder), stop_token_ids=())
         model = open_model(config, Path(base.folder))
         start = Start(config, base, *model) if config.train.init_from else None
         super().__init__(config, world, workload, model)

@@ -32,7 +32,7 @@ from trainer.run import evaluate
 
 log = logging.getLogger(__name__)
 
-RENDERING = {"renderer", "chat_template", "template_args", "date"}
+RENDERING = {"renderer", "chat_template", "template_args", "date", "add_tokens"}
 
 
 def score(config: Config, job: Job) -> dict[str, Any]:
@@ -168,5 +168,5 @@ def _inherit(config: Config, trained: dict[str, Any]) -> None:
     """Take the `data.*` keys that the command leaves at their defaults. A renderer or template replaces all three."""
     given = config.data.model_dump(exclude_defaults=True)
     if given.keys() & {"renderer", "chat_template"}:
-        trained = {key: value for key, value in trained.items() if key not in RENDERING - {"date"}}
+        trained = {key: value for key, value in trained.items() if key not in RENDERING - {"date", "add_tokens"}}
     config.data = DataConfig.model_validate(trained | given)

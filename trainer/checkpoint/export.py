@@ -38,10 +38,12 @@ def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: 
     folder = checkpoint.base_folder(base_folder)
     base = BaseWeights(folder, build_skeleton(read_text_config(folder), torch.float32))
     with _drafting(out, checkpoint) as draft:
-        write_small_files(folder, draft, checkpoint.serving, adapter=kind == "adapter")
+        write_small_files(
+            folder, draft, checkpoint.serving, checkpoint.config.data.add_tokens, adapter=kind == "adapter"
+        )
         (draft / "README.md").write_bytes(model_card(checkpoint, kind, base).encode())
         (write_adapter if kind == "adapter" else write_model)(checkpoint, base, draft)
-        rendering = checkpoint.config.data.model_dump(include={"renderer", "date"})
+        rendering = checkpoint.config.data.model_dump(include={"renderer", "date", "add_tokens"})
         write_json(draft / RECORD, record | {"data": rendering, "files": sorted(os.listdir(draft))})
 
 

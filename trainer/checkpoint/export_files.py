@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoConfig, GenerationConfig
 
 from trainer.data import Serving
-from trainer.data.tokenizer import model_facts
+from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.hub import INDEX, SMALL_FILES
 
 TERMS = ["LICENSE*", "NOTICE*"]
@@ -19,7 +19,7 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def write_small_files(base: Path, folder: Path, serving: Serving | None, adapter: bool) -> None:
+def write_small_files(base: Path, folder: Path, serving: Serving | None, add_tokens: list[str], adapter: bool) -> None:
     # Beside an adapter, a config.json would pass it off as a whole model.
     left_out = [INDEX, "config.json"] if adapter else [INDEX]
     if serving:
@@ -30,6 +30,8 @@ def write_small_files(base: Path, folder: Path, serving: Serving | None, adapter
             for subfolder in name.parents[:-1]:
                 (folder / subfolder).mkdir(exist_ok=True)
             shutil.copyfile(source, folder / name)
+    if add_tokens:
+        load_tokenizer(base, add_tokens).save_pretrained(folder)
     if serving:
         _write_template(folder, serving.template)
     _write_generation_config(base, folder, serving)

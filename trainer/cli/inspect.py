@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
     from trainer.hub import model_folder
 
     corpus = load_corpus(config)
-    tokenizer = load_tokenizer(model_folder(config, weights=False)) if args.records else None
+    tokenizer = load_tokenizer(model_folder(config, weights=False), config.data.add_tokens) if args.records else None
     report = inspect_corpus(corpus, config, tokenizer, args.records)
     if args.json:
         print(json.dumps(report, indent=2))

@@ -73,6 +73,7 @@ class DataConfig(Section):
     renderer: Literal["chat_template", "role_colon"] = "chat_template"
     chat_template: str | None = None
     template_args: dict[str, Any] = {}
+    add_tokens: list[Annotated[str, Field(min_length=1)]] = []
     date: str | None = None
 
     @field_validator("date")

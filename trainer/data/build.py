@@ -21,9 +21,11 @@ CHUNK_CHARACTERS = 1 << 19
 
 
 class Builder:
-    def __init__(self, model: Path, options: dict[str, Any], pairs: bool, max_length: int) -> None:
+    def __init__(
+        self, model: Path, options: dict[str, Any], pairs: bool, max_length: int, add_tokens: list[str]
+    ) -> None:
         self.facts = model_facts(model)
-        self.renderer = Renderer(load_tokenizer(model), RenderOptions(**options), self.facts.eos_ids)
+        self.renderer = Renderer(load_tokenizer(model, add_tokens), RenderOptions(**options), self.facts.eos_ids)
         self.pairs, self.max_length = pairs, max_length
 
     def build(self, source: Source, files: list[Path], folder: Path) -> None:

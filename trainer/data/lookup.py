@@ -45,7 +45,7 @@ class TokenCache:
             # An update of the code, here or in the libraries, may change the tokens.
             [self._hash(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
             [version("transformers"), version("tokenizers")],
-            [self.options, self.pairs, data.max_length],
+            [self.options, self.pairs, data.max_length, data.add_tokens],
         )
 
     def open(self, source: Source, evaluation: bool) -> Store:
@@ -68,7 +68,7 @@ class TokenCache:
         from trainer.data.build import Builder
 
         data = self.config.data
-        return Builder(self.model, self.options | {"date": data.date}, self.pairs, data.max_length)
+        return Builder(self.model, self.options | {"date": data.date}, self.pairs, data.max_length, data.add_tokens)
 
     def _build(self, source: Source, files: list[Path], folder: Path) -> None:
         for stale in folder.parent.glob(f"{folder.name}.draft-*"):  # of killed jobs, since we hold the lock

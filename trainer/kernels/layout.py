@@ -30,7 +30,7 @@ class Kernels:
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
     """Copy to the device without waiting for its queue."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class Bounds:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.config import Config
 from trainer.config.schema import AdapterConfig
+from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import UserError
 from trainer.model.families import why_unpacked
 from trainer.model.scorer import Scorer
@@ -20,7 +21,9 @@ from trainer.model.weights import BaseWeights
 log = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 1024
-ALIKE = 0.2  # rows are alike within this share of a typical row's distance from the mean
+# Rows are alike within this share of a typical row's distance from the mean. The end-of-turn row of SmolLM2-135M
+# is 0.02 from its neighbours before chat tuning, and 0.2 after.
+ALIKE = 0.08
 
 
 class RowsEmbedding(nn.Module):
@@ -59,21 +62,24 @@ def train_embeddings(scorer: Scorer, adapter: AdapterConfig) -> None:
 
 
 def settle_embeddings(config: Config, folder: Path, stop_token_ids: Sequence[int]) -> None:
-    """Resolve `adapter.embeddings=auto`, in place: train the rows of stop tokens that were never trained.
+    """Resolve `adapter.embeddings=auto`, in place: train the rows of added tokens and of untrained stop tokens.
 
     Such a row is as good as equal to other unused rows, so no change to the decoder could single it out.
     """
-    adapter = config.adapter
-    if adapter.name == "none" or adapter.embeddings != "auto" or not stop_token_ids:
+    adapter, added = config.adapter, config.data.add_tokens
+    if adapter.name == "none" or adapter.embeddings != "auto":
         return
     lm = build_skeleton(read_text_config(folder), torch.bfloat16)
-    if not (untrained := untrained_rows(BaseWeights(folder, lm), stop_token_ids)):
+    untrained = untrained_rows(BaseWeights(folder, lm), stop_token_ids)
+    if added:
+        untrained += load_tokenizer(folder, added).convert_tokens_to_ids(added)
+    if not untrained:
         return
     if why_unpacked(lm.config):
         adapter.embeddings = "all"
     else:
         adapter.token_ids = sorted({*adapter.token_ids, *untrained})
-    log.info("The base model never learned the stop tokens %s, so their embeddings are trained too.", untrained)
+    log.info("The base model never learned the tokens %s, so their embeddings are trained too.", untrained)
 
 
 def untrained_rows(base: BaseWeights, token_ids: Sequence[int]) -> list[int]:
