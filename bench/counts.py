@@ -135,12 +135,18 @@ def launches(event: Any) -> int:
 
 def host_reads(step: Step, tokens: np.ndarray) -> int:
     """Calls of `item` and `cpu`, each of which waits for a GPU."""
-    with (
-        patch.object(Tensor, "item", autospec=True, side_effect=Tensor.item) as item,
-        patch.object(Tensor, "cpu", autospec=True, side_effect=Tensor.cpu) as cpu,
-    ):
+    reads = []
+
+    def counted(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        def call(tensor: Tensor) -> Any:
+            reads.append(method)
+            return method(tensor)
+
+        return call
+
+    with patch.multiple(Tensor, item=counted(Tensor.item), cpu=counted(Tensor.cpu)):
         step(tokens)
-    return item.call_count + cpu.call_count
+    return len(reads)
 
 
 def main() -> None:
@@ -164,7 +170,7 @@ def main() -> None:
             calls = sum(launches(event) for event in profile.events() if event.cpu_parent is None)
             again = counters["stats"]["unique_graphs"] - graphs
             print(
-                f"{name:<20} {calls:,} operator calls a step of one micro-batch ({calls / TOKENS:.2f} a token at {TOKENS:,}), "
+                f"{name:<20} {calls:,} operator calls a micro-batch and update ({calls / TOKENS:.2f} a token), "
                 f"{host_reads(step, rng.integers(512, size=90))} host reads, {again} recompilations over 5 new lengths"
             )
 

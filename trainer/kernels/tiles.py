@@ -12,7 +12,6 @@ from itertools import groupby
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.kernels.layout import Layout
@@ -24,100 +23,109 @@ GROUP_PAIRS = 2**18  # query-key pairs that are scored at a time, for each head
 
 @dataclass(frozen=True)
 class _Group:
-    tiles: Tensor  # [tiles]
-    keys: Tensor  # [tiles, keys], nodes
+    tiles: slice  # of the plan's order
+    rows: Tensor  # [2, tiles, key heads, keys], flattened: where its keys and values are in `_with_ones`
+    keys: int
     first_masked: int  # the keys before it are seen by all queries
-    mask: Tensor  # [tiles, 1, keys from there on, 1, queries], to be added
+    mask: Tensor  # [tiles, 1, keys from there on, 1, size], to be added
 
 
-def _plan(layout: Layout, window: int | None, dtype: torch.dtype) -> tuple[int, list[_Group]]:
-    """The tile size, and the groups."""
-    depths, ends, last = layout.depths, layout.subtree_ends, layout.size - 1
-    reach = window or layout.size
-    size = 256 if min(depths.mean(), reach) > 1024 else 64
-    tiles = []
-    for start in range(0, layout.size, size):
-        own, history = np.arange(start, min(start + size, last + 1)), layout.ancestors(start)
-        keys = np.concatenate([history[max(depths[own].min() - reach + 1, 0) :], own])
-        tiles.append(np.pad(keys, (0, -len(keys) % KEY_STEP), constant_values=-1))
+class _Plan:
+    """Queries are laid out as [tiles, key heads, group x size, dim], with the tiles in order of their key counts."""
 
-    groups = []
-    for count, alike in groupby(sorted(range(len(tiles)), key=lambda i: len(tiles[i])), lambda i: len(tiles[i])):
-        members = np.array(list(alike))
-        for chosen in np.array_split(members, min(len(members), -(-len(members) * count * size // GROUP_PAIRS))):
-            keys = np.stack([tiles[i] for i in chosen])[:, :, None]
-            queries = np.minimum(chosen[:, None, None] * size + np.arange(size), last)
-            hidden = (keys < 0) | (keys > queries) | (ends[keys] <= queries) | (depths[keys] <= depths[queries] - reach)
-            first = int(hidden.any(axis=(0, 2)).argmax())
-            mask = torch.from_numpy(np.where(hidden[:, None, first:, None], -np.inf, 0)).to(dtype)
-            groups.append(_Group(torch.from_numpy(chosen), torch.from_numpy(keys[..., 0].clip(0)), first, mask))
-    return size, groups
+    def __init__(self, layout: Layout, window: int | None, heads: int, key_heads: int, dtype: torch.dtype) -> None:
+        depths, ends, nodes = layout.depths, layout.subtree_ends, layout.size
+        reach = window or nodes
+        self.size = size = 256 if min(depths.mean(), reach) > 1024 else 64
+        self.heads, self.key_heads = heads, key_heads
+        tiles = []
+        for start in range(0, nodes, size):
+            own, history = np.arange(start, min(start + size, nodes)), layout.ancestors(start)
+            keys = np.concatenate([history[max(depths[own].min() - reach + 1, 0) :], own])
+            tiles.append(np.pad(keys, (0, -len(keys) % KEY_STEP), constant_values=-1))
+        order = np.argsort([len(keys) for keys in tiles], kind="stable")
+        slots = order[:, None] * size + np.arange(size)
+        queries = np.minimum(slots, nodes - 1)  # the last tile is filled up with its last node
+
+        self.groups, done = [], 0
+        for count, alike in groupby(len(tiles[i]) for i in order):
+            members = np.arange(done, done := done + len(list(alike)))
+            for chosen in np.array_split(members, min(len(members), -(-len(members) * count * size // GROUP_PAIRS))):
+                keys, ours = np.stack([tiles[i] for i in order[chosen]])[:, :, None], queries[chosen, None]
+                hidden = (keys < 0) | (keys > ours) | (ends[keys] <= ours) | (depths[keys] <= depths[ours] - reach)
+                first = int(hidden.any(axis=(0, 2)).argmax())
+                mask = torch.from_numpy(np.where(hidden[:, None, first:, None], -np.inf, 0)).to(dtype)
+                rows = keys.clip(0).mT + nodes * np.arange(2 * key_heads).reshape(2, 1, key_heads, 1)
+                part = slice(chosen[0] * key_heads, (chosen[-1] + 1) * key_heads)
+                self.groups.append(_Group(part, torch.from_numpy(rows).flatten(), count, first, mask))
+
+        sources = (queries[:, None] * heads + np.arange(heads)[:, None]).flatten()
+        is_real = np.repeat(slots[:, None] < nodes, heads, axis=1).flatten()
+        self._sources, self.fillers = torch.from_numpy(sources), torch.from_numpy(np.flatnonzero(~is_real))
+        self._places = torch.from_numpy(np.flatnonzero(is_real)[sources[is_real].argsort()])
+
+    def tile(self, x: Tensor, subtract: Tensor | None = None) -> Tensor:
+        """[nodes, heads, dim] -> [tiles x key heads, group x size, dim + 2]. subtract: [nodes, heads], in fp32."""
+        extra = x.new_zeros(*x.shape[:2], 2)
+        if subtract is not None:  # as a rounded part, and what that leaves
+            extra[..., 0] = -subtract
+            extra[..., 1] = -subtract - extra[..., 0]
+        rows = torch.cat([x, extra], 2).flatten(0, 1).index_select(0, self._sources)
+        return rows.view(-1, self.heads // self.key_heads * self.size, rows.shape[1])
+
+    def untile(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self._places).unflatten(0, (-1, self.heads))
 
 
 class Tiles:
-    """Inside, queries are [tiles, key heads, group x size, dim], and scores [tiles x key heads, keys, group x size]."""
+    """Scores are [tiles x key heads, keys, group x size]."""
 
     def __init__(self, layout: Layout, scale: float, window: int | None) -> None:
         self.layout, self.scale, self.window = layout, scale, window
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        size, groups = self._plan(q.dtype)
-        queries, kv = _tile(q, size, k.shape[1], extra=2), _with_ones(k, v)
-        out, lse = torch.empty_like(queries), queries.new_empty(queries.shape[:-1], dtype=torch.float32)
-        for group in groups:
-            ours, (keys, values) = queries[group.tiles].flatten(0, 1), _gather(kv, group)
-            scores = self._scores(keys, ours, group, size)
-            top = scores.amax(1)
-            ours[..., -2] = -top / self.scale
-            weights = self._scores(keys, ours, group, size, scores).exp_()
-            mixed = (values.mT @ weights).mT  # the ones among the values sum the weights
-            out[group.tiles] = mixed.unflatten(0, (len(group.tiles), -1))
-            lse[group.tiles] = (ours[..., -2].float() * -self.scale).unflatten(0, (len(group.tiles), -1))
-        lse += out[..., -1].float().log()
-        return _untile(out[..., :-2] / out[..., -1:], size, len(q)), _untile(lse[..., None], size, len(q))[..., 0].T
+        plan = self._plan(q, k)
+        queries, kv = plan.tile(q), _with_ones(k, v)
+        mixed = torch.empty_like(queries)
+        for group in plan.groups:
+            ours, (keys, values) = queries[group.tiles], _gather(kv, group)
+            scores = self._scores(keys, ours, group)
+            ours[..., -2] = scores.amax(1).div_(-self.scale)
+            # The ones among the values sum the weights.
+            torch.bmm(self._scores(keys, ours, group, scores).exp_().mT, values, out=mixed[group.tiles])
+        lse = mixed[..., -1].float().log_().sub_(queries[..., -2], alpha=self.scale)
+        mixed = plan.untile(mixed)
+        return mixed[..., :-2] / mixed[..., -1:], plan.untile(lse).T
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Grads:
-        size, groups = self._plan(q.dtype)
-        heads, dim = k.shape[1:]
-        queries = _tile(q, size, heads, extra=2)
-        grads = _tile(grad, size, heads, extra=2)
-        _subtract(queries, _tile(lse.T[..., None] / self.scale, size, heads, fill=1e4 / self.scale))
-        _subtract(grads, _tile((grad.float() * out).sum(-1, keepdim=True), size, heads))
-        kv = _with_ones(k, v)
-        dq, dkv = torch.empty_like(queries[..., :dim]), k.new_zeros(len(k), 2, heads, dim, dtype=torch.float32)
-        for group in groups:
-            count = len(group.tiles)
-            ours, slopes = queries[group.tiles].flatten(0, 1), grads[group.tiles].flatten(0, 1)
-            keys, values = _gather(kv, group)
-            weights = self._scores(keys, ours, group, size).exp_()
+        plan = self._plan(q, k)
+        queries, kv = plan.tile(q, lse.T / self.scale), _with_ones(k, v)
+        grads = plan.tile(grad, (grad.float() * out).sum(-1))
+        grads.flatten(0, 1)[plan.fillers] = 0
+        dq, dkv = torch.empty_like(queries), torch.zeros_like(kv, dtype=torch.float32)
+        for group in plan.groups:
+            ours, slopes, gathered = queries[group.tiles], grads[group.tiles], _gather(kv, group)
+            keys, values = gathered
+            weights = self._scores(keys, ours, group).exp_()
             by_scores = (values @ slopes.mT).mul_(weights)
-            dq[group.tiles] = (keys.mT @ by_scores).mT[..., :dim].unflatten(0, (count, -1))
-            parts = dkv.new_empty(*group.keys.shape, *dkv.shape[1:])
-            for slot, part in enumerate((by_scores @ ours[..., :dim], weights @ slopes[..., :dim])):
-                parts[:, :, slot] = part.unflatten(0, (count, -1)).transpose(1, 2)
-            dkv.index_add_(0, group.keys.flatten(), parts.flatten(0, 1))
-        return _untile(dq.mul_(self.scale), size, len(q)), (dkv[:, 0] * self.scale).to(k.dtype), dkv[:, 1].to(k.dtype)
+            dq[group.tiles].baddbmm_(by_scores.mT, keys, beta=0, alpha=self.scale)
+            # The gathered rows are not needed any more, and take their own gradients.
+            keys.baddbmm_(by_scores, ours, beta=0, alpha=self.scale)
+            torch.bmm(weights, slopes, out=values)
+            dkv.flatten(0, 2).index_add_(0, group.rows, gathered.flatten(0, 2).float())
+        dk, dv = (torch.empty_like(k).copy_(each[..., :-2].transpose(0, 1)) for each in dkv)
+        return plan.untile(dq)[..., :-2], dk, dv
 
-    def _plan(self, dtype: torch.dtype) -> tuple[int, list[_Group]]:
-        return self.layout.remember(("tiles", self.window, dtype), lambda: _plan(self.layout, self.window, dtype))
+    def _plan(self, q: Tensor, k: Tensor) -> _Plan:
+        key = self.window, q.shape[1], k.shape[1], q.dtype
+        return self.layout.remember(("tiles", *key), lambda: _Plan(self.layout, *key))
 
-    def _scores(self, keys: Tensor, queries: Tensor, group: _Group, size: int, out: Tensor | None = None) -> Tensor:
+    def _scores(self, keys: Tensor, queries: Tensor, group: _Group, out: Tensor | None = None) -> Tensor:
         out = keys.new_empty(*keys.shape[:2], queries.shape[1]) if out is None else out
         out.baddbmm_(keys, queries.mT, beta=0, alpha=self.scale)
-        out.view(len(group.tiles), -1, out.shape[1], out.shape[2] // size, size)[:, :, group.first_masked :] += (
-            group.mask
-        )
+        tiles, size = len(group.mask), group.mask.shape[-1]
+        out.view(tiles, len(out) // tiles, group.keys, -1, size)[:, :, group.first_masked :].add_(group.mask)
         return out
-
-
-def _tile(x: Tensor, size: int, key_heads: int, extra: int = 0, fill: float = 0.0) -> Tensor:
-    """[nodes, heads, dim] -> [tiles, key heads, group x size, dim + extra]"""
-    x = F.pad(x, (0, extra, 0, 0, 0, -len(x) % size), value=fill)
-    return x.unflatten(0, (-1, size)).transpose(1, 2).reshape(len(x) // size, key_heads, -1, x.shape[2])
-
-
-def _untile(x: Tensor, size: int, nodes: int) -> Tensor:
-    return x.reshape(len(x), -1, size, x.shape[3]).transpose(1, 2).flatten(0, 1)[:nodes]
 
 
 def _with_ones(k: Tensor, v: Tensor) -> Tensor:
@@ -129,12 +137,4 @@ def _with_ones(k: Tensor, v: Tensor) -> Tensor:
 
 def _gather(kv: Tensor, group: _Group) -> Tensor:
     """[2, tiles x key heads, keys, dim + 2]"""
-    _, heads, nodes, dim = kv.shape
-    rows = group.keys[:, None] + torch.arange(0, 2 * heads * nodes, nodes).view(2, 1, heads, 1)
-    return kv.view(-1, dim).index_select(0, rows.flatten()).view(2, -1, group.keys.shape[1], dim)
-
-
-def _subtract(rows: Tensor, amount: Tensor) -> None:
-    """Write minus `amount` into the two extra features, as a rounded part and what that leaves."""
-    rows[..., -2:-1] = -amount
-    rows[..., -1:] = -amount - rows[..., -2:-1]
+    return kv.flatten(0, 2).index_select(0, group.rows).view(2, -1, group.keys, kv.shape[-1])
