@@ -93,7 +93,7 @@ class Tiles:
             ours[..., -2] = scores.amax(1).div_(-self.scale)
             # The ones among the values sum the weights.
             torch.bmm(self._scores(keys, ours, group, scores).exp_().mT, values, out=mixed[group.tiles])
-        lse = mixed[..., -1].float().log_().sub_(queries[..., -2], alpha=self.scale)
+        lse = mixed[..., -1].float().log().sub_(queries[..., -2], alpha=self.scale)
         mixed = plan.untile(mixed)
         return mixed[..., :-2] / mixed[..., -1:], plan.untile(lse).T
 
