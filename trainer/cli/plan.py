@@ -59,7 +59,7 @@ def _read_data(config: Config) -> "Workload":
 def _lines(report: dict[str, Any], config: Config) -> Iterator[str]:
     yield (
         f"{'Fits' if report['fits'] else 'Does not fit'} on {report['gpus']} x {report['gpu']}: "
-        f"{report['peak_gib']:.1f} GiB a rank, where {report['limit_gib']:.1f} of {report['capacity_gib']:.1f} are safe."
+        f"{report['peak_gib']:.1f} GiB a rank; {report['limit_gib']:.1f} of {report['capacity_gib']:.1f} are safe."
     )
     yield ""
     yield from (f"  {part:<12}{size:7.1f} GiB" for part, size in report["parts_gib"].items())

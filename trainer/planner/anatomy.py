@@ -44,6 +44,7 @@ class Anatomy:
         self.embedding, self.head = (Weights.of(m.parameters() if m in units else ()) for m in (embedding, head))
 
         self.mixers = None if self.unpacked else mixer_shapes(scorer)
+        self.window = getattr(lm.config, "sliding_window", None)
         if self.unpacked:
             self.traces = [_rough(block, lm.config, self.itemsize) for block in blocks]
             # Logits with a soft cap, their log-softmax and the gradients of both.
@@ -91,7 +92,7 @@ def _rough(block: nn.Module, config: Any, itemsize: int) -> Trace:
     token = elements * (2 * itemsize + 2)
     for name, decay in block.named_parameters():
         if name.endswith("A_log"):  # a scan in plain PyTorch keeps a state, or a chunk's scores, for every token
-            token += decay.numel() * (48 if decay.ndim > 1 else 2**18)
+            token += decay.numel() * (32 if decay.ndim > 1 else 2**15)
     drops = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
     scores = config._attn_implementation != "sdpa" or drops
     pair = getattr(config, "num_attention_heads", 0) * 16 if scores else 4  # all heads' scores, or one mask

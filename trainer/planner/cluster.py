@@ -35,7 +35,7 @@ class Cluster:
     @classmethod
     def at_hand(cls, world: World) -> "Cluster":
         """Collective. Every rank gets the view of the one with the least memory."""
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", world.size)))
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         if world.device.type == "cpu":  # the total, so that a resumed run chooses as the first one did
             gpu = replace(CPU, memory_bytes=psutil.virtual_memory().total // per_node)
         else:

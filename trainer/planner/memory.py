@@ -6,6 +6,7 @@ from math import ceil
 
 from trainer.config import Config
 from trainer.kernels.head import chunk_rows
+from trainer.kernels.layout import FORK_ROWS
 from trainer.planner.anatomy import Anatomy, Weights
 from trainer.planner.cluster import Cluster
 from trainer.planner.placement import Placement
@@ -56,10 +57,13 @@ class MemoryModel:
     def load(self, tokens: int, workload: Workload) -> Load:
         """The largest micro-batch under a budget. A longer sample runs alone."""
         if not self.packs:
-            return Load(workload.longest, workload.longest, 1, workload.longest)
+            return Load(workload.longest, workload.longest, workload.longest, 1, workload.longest)
         largest = max(tokens, workload.longest)
         rows = max(largest, round(tokens * self.seen(workload).rows_per_token))
-        return Load(largest, rows, ceil(rows / workload.sample_tokens), workload.longest)
+        paths = ceil(rows / workload.sample_tokens)
+        # A tree replays fewer than FORK_ROWS rows. One with two paths at most doubles its rows.
+        replayed = max(2 * largest, largest + paths * FORK_ROWS[self.cluster.device] // 3)
+        return Load(largest, rows, min(rows, replayed), paths, workload.longest)
 
     def peak(self, settings: Settings, workload: Workload) -> Memory:
         return max(self.phases(settings, workload), key=lambda memory: memory.total)
@@ -83,11 +87,14 @@ class MemoryModel:
             phases.append(Memory(*state, stored + hidden, reducing + held))
 
         add(1, 0, (hidden, (table + waiting) * anatomy.trains_embedding, 0))
-        stored = 0.0
+        stored = float(hidden)  # the embeddings, which the graph holds as its leaf
         for number, trace in enumerate(anatomy.traces):
             recomputed = number < settings.recompute
             add(number + 2, stored + hidden * recomputed, working(trace))
-            stored += (0 if offloaded else hidden) if recomputed else trace.kept.at(load.tokens)
+            if recomputed:
+                stored += 0 if offloaded else hidden
+            else:
+                stored += trace.kept.at(load.tokens) + place.kept_bytes(anatomy.blocks[number])
         add(len(units) - 2, stored, working(anatomy.last), *self._head(load, hidden, table))
 
         # A root is reduced last, and a CPU takes a gradient's norm in fp64.
@@ -111,7 +118,7 @@ class MemoryModel:
             return 0
         attention, delta = anatomy.mixers
         if moment.operator == "attention_backward":
-            return attention_bytes(attention, load, self.cluster.device, anatomy.itemsize)
+            return attention_bytes(attention, anatomy.window, load, self.cluster.device, anatomy.itemsize)
         if delta and moment.operator == "gated_delta_backward":
             return delta_bytes(delta, load, self.cluster.device, anatomy.itemsize)
         return nf4_bytes(moment.operand, anatomy.itemsize) if moment.operator == "nf4_product" else 0

@@ -9,7 +9,8 @@ from trainer.planner.cluster import Cluster
 
 MOMENT_BYTES = {"sgd": 0.0, "adamw": 8.0, "adamw8bit": 2 + 8 / BLOCK}
 ZERO_BUCKET = 2**26  # elements that DeepSpeed reduces at a time
-ZERO_PREFETCH = 5 * 10**7  # elements that its stage 3 gathers ahead
+ZERO_PREFETCH = 5 * 10**7  # elements that its stage 3 gathers at a time
+ZERO_LIVE = 10**9  # and ahead of their use, at most
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Placement:
             state = State(compute + whole * (self.anatomy.itemsize < 4), whole)
         else:
             compute_share = compute / (self.shards if self.gathers else 1)
-            pending = whole * self.reduces_once
+            # Stage 1 keeps every gradient whole, in the compute type as well as in fp32.
+            pending = (whole + 2 * total.trained * (self.anatomy.itemsize < 4)) * self.reduces_once
             if self.offload == "all":
                 return State(), State(compute_share + shard, 2 * shard, moments)
             if self.offload != "none" and self.engine != "zero2":  # DeepSpeed's own offload takes the masters too
@@ -68,20 +70,36 @@ class Placement:
         if self.engine == "ddp":
             return 0, 0
         if not self.fsdp:
-            bucket = (4 + anatomy.itemsize) * min(ZERO_BUCKET, anatomy.total.trained)
-            oversized = 4 * anatomy.largest_trained * (unit.trained >= anatomy.largest_trained > ZERO_BUCKET)
-            ahead = max(ZERO_PREFETCH * anatomy.itemsize, self.compute_bytes(before))
-            gathered = self.compute_bytes(anatomy.root) + own + min(ahead, self.compute_bytes(anatomy.total))
-            running = bucket + gathered * self.gathers
-            return running, running + oversized + unit.trained * anatomy.itemsize
+            return self._zero_buffers(unit)
         root = self.compute_bytes(anatomy.root)
         # A gather lands in one flat buffer first, which is then copied out by parameter.
-        flat = max(own, self.compute_bytes(before)) * (self.shards > 1)
+        # The forward pass holds on to its own; in the backward pass it is the next unit's.
+        peaks_forward = unit is anatomy.head and not anatomy.trains_head
+        flat = max(own * peaks_forward, self.compute_bytes(before)) * (self.shards > 1)
         reducing = unit.trained * (4 + max(anatomy.itemsize, 4 / self.shards))
         return root + own + flat + 4 * after.trained, root + self.compute_bytes(before) + reducing
+
+    def _zero_buffers(self, unit: Weights) -> tuple[float, float]:
+        anatomy, itemsize = self.anatomy, self.anatomy.itemsize
+        if self.engine == "zero1":
+            return (4 * ZERO_BUCKET * (itemsize == 4),) * 2
+        running = ZERO_BUCKET * (4 if self.gathers else itemsize)
+        if self.gathers:
+            whole = self.compute_bytes(anatomy.total)
+            gathered = max(ZERO_LIVE * itemsize, self.compute_bytes(unit)) + self.compute_bytes(anatomy.root)
+            running += min(gathered, whole) + min(ZERO_PREFETCH * itemsize, whole)
+        # A full bucket is copied to be reduced, and so is a gradient that no bucket can hold.
+        reduced = max(min(ZERO_BUCKET, anatomy.total.trained), min(unit.trained, anatomy.largest_trained))
+        return running, running + reduced * (8 - itemsize)
+
+    def kept_bytes(self, block: Weights) -> int:
+        """Under ZeRO-3, what a block saves for its backward pass keeps its gathered weights alive."""
+        all_live = self.compute_bytes(self.anatomy.total) <= ZERO_LIVE * self.anatomy.itemsize
+        return self.compute_bytes(block) * (self.engine == "zero3" and not all_live)
 
     def update_bytes(self) -> float:
         """Borrowed during the optimizer's step."""
         visiting = 2 * 4 * min(STREAM_ELEMENTS, self.anatomy.largest_trained / self.shards)
-        own_copy = 4 * self.anatomy.total.trained / self.shards * self.engine.startswith("zero")
-        return 2 * visiting if self.offload == "optimizer" else own_copy * (self.offload == "none")
+        if self.offload != "none":
+            return 2 * visiting * (self.offload == "optimizer")
+        return 4 * self.anatomy.total.trained / self.shards * (self.engine == "zero3")  # a copy of the gradient

@@ -6,7 +6,7 @@ and every rank decides by the fullest rank's peak.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from math import ceil
 from typing import TYPE_CHECKING
@@ -14,17 +14,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from trainer.batch import Batch, Datum
-from trainer.config import Config
 from trainer.errors import UserError
 from trainer.model.build import adapt, compute_dtype
-from trainer.model.scorer import Scorer
 from trainer.model.skeleton import build_skeleton
 from trainer.objectives import cross_entropy
-from trainer.packing import Cost, Packer
-from trainer.packing.balance import GATHERED_PER_TOKEN, Group
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
+from trainer.planner.largest import largest_batch
 from trainer.planner.memory import GIB, MemoryModel, Settings
 from trainer.planner.settings import budget_tiers
 from trainer.planner.workload import Workload
@@ -39,7 +35,6 @@ Meter = Callable[[Callable[[], object]], int]  # runs an action, and returns the
 FIRST_TOKENS = 1024  # at most, on the lowest rung
 RUNG = 1.02  # from one rung's tokens to the next one's
 CAUTION = 1.5  # a step may grow this many times more than predicted before the device is full
-TRUNK = 500  # short enough for a recurrence to replay it in each branch, which is its dearest case
 
 
 def fit(learner: "Learner", workload: Workload, meter: Meter | None = None, cluster: Cluster | None = None) -> None:
@@ -54,7 +49,7 @@ def fit(learner: "Learner", workload: Workload, meter: Meter | None = None, clus
         twin = adapt(build_skeleton(learner.engine.scorer.lm.config, compute_dtype(config)), config)
         model = MemoryModel(config, Anatomy(twin, compute_dtype(config)), cluster or Cluster.at_hand(world))
         try:
-            settings, peak = _Trial(learner, twin, model, workload, meter or _allocator_peak).search(planned)
+            settings, peak = _Trial(learner, model, workload, meter or _allocator_peak).search(planned)
         finally:
             learner.apply(planned)
     learner.apply(settings)
@@ -81,17 +76,18 @@ def _allocator_peak(action: Callable[[], object]) -> int:
 class _Trial:
     """A rung is a `Settings` whose `tokens` is the size that is tried, be it below the longest sample."""
 
-    def __init__(self, learner: "Learner", twin: Scorer, model: MemoryModel, workload: Workload, meter: Meter) -> None:
-        self.learner, self.twin, self.model, self.meter = learner, twin, model, meter
+    def __init__(self, learner: "Learner", model: MemoryModel, workload: Workload, meter: Meter) -> None:
+        self.learner, self.model, self.meter = learner, model, meter
         self.workload = model.seen(workload)
         self.config, self.cluster = model.config, model.cluster
 
     def search(self, planned: Settings) -> tuple[Settings, int]:
         """The fastest settings that were seen to fit, and their peak."""
         may_offload = self.config.parallel.offload_activations == "auto" and self.cluster.device == "cuda"
-        for offload in dict.fromkeys([planned.offload_activations, may_offload or planned.offload_activations]):
-            rungs, needed = self._ladder(planned, offload, may_offload)
-            reached, peak = self._climb(rungs, needed)
+        offloads = [False, True] if may_offload else [planned.offload_activations]
+        for offload in offloads:
+            rungs, needed = self._ladder(planned, offload)
+            reached, peak = self._climb(rungs, needed if offload == offloads[-1] else 0)
             if reached >= needed and peak <= self.cluster.limit:
                 break
         if reached < needed:
@@ -103,7 +99,7 @@ class _Trial:
         by_hand = self.config.packing.tokens != "auto" or not self.model.packs
         return replace(rungs[reached], tokens=planned.tokens) if by_hand else rungs[reached], peak
 
-    def _ladder(self, planned: Settings, offload: bool, may_offload: bool) -> tuple[list[Settings], int]:
+    def _ladder(self, planned: Settings, offload: bool) -> tuple[list[Settings], int]:
         """Rungs of rising memory, and the first one that can train on all the data."""
         free = self.config.parallel.recompute == "auto"
         tiers = budget_tiers(self.model, self.workload)
@@ -120,8 +116,6 @@ class _Trial:
         grow(least)
         needed = len(rungs) - 1
         grow(max(large, largest if planned.recompute else 0))  # a budget that was worth recomputing for comes first
-        if offload and may_offload:
-            rungs.append(replace(rungs[-1], offload_activations=False))
         if free:
             rungs += [replace(rungs[-1], recompute=count) for count in reversed(range(recompute))]
         grow(largest)
@@ -154,32 +148,8 @@ class _Trial:
         return replace(self.workload, longest=min(self.workload.longest, rung.tokens))
 
     def _measure(self, rung: Settings) -> int:
-        batch = largest_batch(self.config, self.twin, rung.tokens, self._cut(rung))
+        batch = largest_batch(self.model, rung.tokens, self._cut(rung))
         self.learner.apply(rung)
         peak = max(self.learner.world.gather(self.meter(lambda: self.learner.run(batch, cross_entropy, 0.0))))
         log.debug("Trial: %s takes %.2f GiB.", rung, peak / GIB)
         return peak
-
-
-def largest_batch(config: Config, scorer: Scorer, tokens: int, workload: Workload) -> Batch:
-    """The same two micro-batches for every rank: the longest sample, then the fullest forest. All are targets."""
-    vocabulary = len(scorer.lm.get_input_embeddings().weight)
-    draw = np.random.default_rng(0).integers
-    longest, tokens = draw(vocabulary, size=workload.longest), max(tokens, workload.longest)
-    trunks = int(tokens * (workload.rows_per_token - 1) / (GATHERED_PER_TOKEN - 1))
-    if scorer.unpacked or config.packing.name == "none":
-        samples = [longest]
-    elif trunks:
-        trees = ceil(trunks / TRUNK)
-        branches = np.array_split(draw(vocabulary, size=tokens - trunks), trees * GATHERED_PER_TOKEN)
-        stems = np.array_split(draw(vocabulary, size=trunks), trees)
-        samples = [np.concatenate([stems[number % trees], branch]) for number, branch in enumerate(branches)]
-    else:
-        samples = np.array_split(draw(vocabulary, size=tokens), ceil(tokens / workload.sample_tokens))
-    data = [Datum(sample, np.roll(sample, -1)) for sample in (longest, *samples)]
-    return Batch(data, _InTwo("tree" if trunks else "flat", tokens, Cost()), vocabulary, 0, 1)
-
-
-class _InTwo(Packer):
-    def deal(self, groups: Sequence[Group], ranks: int, rank: int) -> list[list[int]]:
-        return [[0], list(range(1, len(groups)))]

@@ -18,19 +18,22 @@ class Load:
 
     tokens: int  # distinct
     rows: int  # along all paths
+    replayed: int  # rows that a recurrence runs over: long prefixes it forks from instead
     paths: int
     longest: int
 
 
-def attention_bytes(shape: AttentionShape, load: Load, device: str, itemsize: int) -> int:
+def attention_bytes(shape: AttentionShape, window: int | None, load: Load, device: str, itemsize: int) -> int:
     queries, keys = shape.heads * shape.dim, shape.key_heads * shape.dim
     copies = load.tokens * (queries + keys) * itemsize  # made contiguous
     gathered = 4 * load.rows * keys * itemsize if load.rows > load.tokens else 0  # keys, values, their gradients
-    if device == "cpu" and not shape.windowed:
-        return copies + load.tokens * (queries * (8 + itemsize) + 2 * keys * itemsize)
+    if device == "cpu" and (window is None or window >= load.longest):
+        return copies + load.tokens * (queries * (8 + 2 * itemsize) + 2 * keys * itemsize)
     if device == "cpu" or itemsize == 4:
-        scores = 6 * min(varlen.BLOCK, load.longest) * load.longest * shape.heads
-        return copies + gathered + 4 * (3 * load.tokens * queries + 4 * load.rows * keys + scores)
+        seen = min(load.longest, window + varlen.BLOCK) if window and device == "cpu" else load.longest
+        widened = 2 * (load.tokens * queries + load.rows * keys) * (itemsize < 4)  # the inputs, in fp32
+        scores = 5 * min(varlen.BLOCK, load.longest) * seen * shape.heads
+        return copies + gathered + 4 * (widened + load.tokens * queries + 2 * load.rows * keys + scores)
     per_query_head = 2 * load.rows * queries * itemsize if shape.heads > shape.key_heads else 0
     return copies + gathered + per_query_head + 4 * (load.tokens + FLASH_PADDING * load.paths) * queries
 
@@ -48,7 +51,8 @@ def delta_bytes(shape: DeltaShape, load: Load, device: str, itemsize: int) -> in
         # The inputs; w and the keys' two gradients; u, the new values, the output and three gradients;
         # the chunk's matrices; each chunk's state and its gradient.
         row = itemsize * (channels + 3 * keys + 6 * values + 3 * shape.heads * chunk + 2 * state // chunk)
-    return (load.rows + load.paths * chunk // 2) * row + 3 * 4 * load.paths * state
+    row += 2 * channels * itemsize * (load.replayed > load.tokens)  # gathered, and the gradient of that
+    return (load.replayed + load.paths * chunk // 2) * row + 3 * 4 * load.paths * state
 
 
 def nf4_bytes(codes: int, itemsize: int) -> int:
