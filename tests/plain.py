@@ -13,7 +13,14 @@ from trainer.config import load_config
 from trainer.learner import Learner
 from trainer.objectives import dpo
 
-EXACT = ["precision=fp32", "optim=sgd", "optim.max_grad_norm=null", "adapter.rank=3", "adapter.alpha=5"]
+EXACT = [
+    "precision=fp32",
+    "optim=sgd",
+    "optim.max_grad_norm=null",
+    "adapter.rank=3",
+    "adapter.alpha=5",
+    "data.max_length=1024",
+]
 
 
 def learner(folder, *overrides, world=None):
@@ -115,7 +122,7 @@ def assert_exact(learner, plain, data, tolerance=1e-4):
 
 
 def assert_matches(learner, output, plain, expected, tolerance=1e-4):
-    assert abs(output.metrics["loss:sum"] / expected.item() - 1) < tolerance
+    assert abs(output.metrics["loss:sum"] / expected.item() - 1) < min(tolerance, 0.01)
     assert error(gradient(learner), plain.gradient(expected)) < tolerance
 
 

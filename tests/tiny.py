@@ -43,6 +43,7 @@ PACKED = {
 UNPACKED = {
     "gpt2": ("gpt2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
+    "mamba": ("mamba", {"state_size": 4, "time_step_rank": 4}),
     "llama_dynamic": (
         "llama",
         {

@@ -76,7 +76,9 @@ class Job:
         for key, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
             os.environ.setdefault(key, alone)
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        if int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1))) == self.size:
+        if "LOCAL_SIZE" in os.environ:  # the deepspeed launcher's name for it
+            os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["LOCAL_SIZE"])
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == self.size:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = dist.HashStore() if self.size == 1 else next(dist.rendezvous("env://"))[0]
         self.store: Any = dist.PrefixStore(f"espalier/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

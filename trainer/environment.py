@@ -36,5 +36,7 @@ def configure(config: Config) -> None:
         token = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface/token"
         if os.path.exists(token):
             values["HF_TOKEN_PATH"] = str(token)
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        values["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # no two micro-batches have the same size
     for name, value in values.items():
         os.environ.setdefault(name, value)

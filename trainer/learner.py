@@ -30,6 +30,7 @@ from trainer.model.weights import Weights
 from trainer.model.work import mixer_shapes, training_flops
 from trainer.objectives import LOSSES, Objective, Targets, cross_entropy
 from trainer.packing import Packer
+from trainer.packing.balance import GATHERED_PER_TOKEN
 from trainer.planner import Settings, Workload, choose_settings
 from trainer.planner.trial import fit
 
@@ -77,11 +78,13 @@ class Learner:
         self.config = config
         scorer, base = model or open_model(config, model_folder(config))
         self.world = world or Job(config.parallel.timeout_minutes).connect()
-        workload = workload or Workload(config.data.max_length)
+        self._workload = workload = workload or Workload(config.data.max_length, rows_per_token=GATHERED_PER_TOKEN)
         device, dtype = self.world.device, compute_dtype(config)
+        if config.precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+            raise UserError(f"The {torch.cuda.get_device_name()} has no FP8 products. Use precision=bf16.")
         self.vocabulary = len(scorer.lm.get_input_embeddings().weight)
         self.flops = training_flops(scorer)
-        self.unreached = out_of_reach(scorer.runner.blocks) if config.adapter.name != "none" else []
+        self.unreached = out_of_reach(scorer.lm, scorer.runner.blocks) if config.adapter.name != "none" else []
         self.kernels = Kernels() if scorer.unpacked else choose_kernels(device, dtype, *mixer_shapes(scorer))
         settings = choose_settings(config, scorer, self.world, workload)
         weights = FreshWeights(scorer, base, config, device)
@@ -99,7 +102,10 @@ class Learner:
         scorer = self.engine.scorer
         self.settings = settings
         mode = "none" if scorer.unpacked else self.config.packing.name
-        self.packer = Packer(mode, settings.tokens, self.flops, synchronous=settings.engine not in ("ddp", "zero1"))
+        synchronous = settings.engine not in ("ddp", "zero1")
+        # No more gathered rows than memory was planned for. A CPU's attention does not gather by path.
+        rows = self._workload.rows_per_token if self.world.device.type == "cuda" else math.inf
+        self.packer = Packer(mode, settings.tokens, self.flops, synchronous, rows)
         scorer.runner.recompute, scorer.runner.offload = settings.recompute, settings.offload_activations
 
     @property

@@ -94,7 +94,11 @@ def _learner(config: Config, world: World, rank: int, data: list[Datum], adapter
     config = config.model_copy(deep=True)
     config.adapter.name = "qlora" if config.adapter.name == "qlora" else "lora"
     config.adapter.rank, config.train.init_from = rank, adapter and str(adapter)
-    return Learner(config, world, Workload(max(np.size(datum.tokens) for datum in data), run_tokens=0))
+    return Learner(
+        config,
+        world,
+        Workload(max(np.size(datum.tokens) for datum in data), run_tokens=0, rows_per_token=len(data), trains=False),
+    )
 
 
 def _fixed_batch(config: Config) -> list[Datum]:

@@ -59,6 +59,8 @@ def test_the_delta_kernel_is_right_or_not_used():
         ("llama", ["compile=on"], 0.05),
         ("qwen3_5", ["compile=on", "parallel.recompute=1", "parallel.offload_activations=on"], 0.08),
         ("gemma3", ["compile=off", "adapter=none"], 0.05),
+        ("llama", ["compile=on", "parallel=fsdp", "adapter=none"], 0.05),
+        ("llama", ["compile=on", "parallel=zero3"], 0.05),
         ("llama", ["compile=on", "precision=fp8"], 0.4),
     ],
 )
@@ -68,6 +70,7 @@ def test_a_tree_on_the_fast_kernels_against_separate_fp32_runs(models, world, na
     folder = models / f"wide_{name}"
     learner = plain.learner(folder, "precision=bf16", *options, world=world)
     assert learner.kernels.attention != "reference"
+    assert (learner.kernels.delta == "fla-core") == (name == "qwen3_5" and not fla_refuses_this_machine())
     rng = np.random.default_rng(0)
     prompt = rng.integers(0, 256, 600).tolist()
     data = plain.forest() + [plain.datum(prompt + rng.integers(0, 256, 70).tolist(), 600) for _ in range(9)]
@@ -89,4 +92,18 @@ def test_offload(models, world, engine, offload):
 
 
 def test_qlora(models, world):
-    ranks.exact("llama", "parallel=fsdp", "adapter=qlora", "compile=off")(models, world)
+    ranks.exact("llama", "parallel=fsdp", "adapter=qlora", "compile=on")(models, world)
+
+
+def test_8_bit_adamw_moves_weights_as_adamw_does(models, world):
+    ranks.bf16_masters("optim=adamw8bit", "compile=off")(models, world)
+
+
+def test_no_token_count_compiles_again(models, world):
+    options = "precision=bf16", "adapter=none", "compile=on", "packing.tokens=32768"
+    learner, rng = plain.learner(models / "wide_llama", *options, world=world), np.random.default_rng(0)
+    learner.forward_backward([plain.datum(rng.integers(0, 256, 300))])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for samples in (1, 5, 30):
+            learner.forward_backward([plain.datum(rng.integers(0, 256, 1001)) for _ in range(samples)])
+    assert learner.optim_step()["update_successful:mean"]

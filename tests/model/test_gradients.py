@@ -48,6 +48,7 @@ def test_other_models_run_alone_through_their_own_forward(pair, name, adapter):
 
 def test_weights_that_lora_cannot_reach_are_named(pair):
     assert "mlp.experts.gate_up_proj" in pair("mixtral", "adapter=lora")[0].unreached
+    assert "mixer.dt_proj.weight" in pair("mamba", "adapter=lora")[0].unreached
     assert pair("qwen3_5", "packing=tree", "adapter=lora")[0].unreached == []
 
 

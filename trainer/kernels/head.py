@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24}  # logits held at a time
+CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**24}  # logits held at a time
 Softmax = Callable[[Tensor, Tensor, float | None, bool], tuple[Tensor, Tensor | None]]
 
 

@@ -18,7 +18,10 @@ def find_blocks(module: nn.Module, kinds: set[str]) -> list[nn.Module]:
 
 def compile_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function whose row counts are marked by `mark_rows`."""
-    return torch.compile(function, fullgraph=True)
+    # Each kind of block needs a graph with gradients and one without, and so does each further model.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # That fusion is decided by the row count, so it would compile again in the middle of a run.
+    return torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
 
 
 def mark_rows(dim: int, *tensors: Tensor) -> None:

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from trainer.config.schema import AdapterConfig
 from trainer.errors import UserError, suggest
-from trainer.model.projection import Form, Projection
+from trainer.model.projection import Form, Projection, find_linears
 
 
 class LoraLinear(Projection):
@@ -46,13 +45,14 @@ def lora_targets(linears: Collection[str], targets: list[str] | None) -> set[str
     return chosen
 
 
-def out_of_reach(blocks: list[nn.Module]) -> list[str]:
-    """The blocks' matrices that belong to no linear layer, such as stacked experts."""
+def out_of_reach(lm: nn.Module, blocks: list[nn.Module]) -> list[str]:
+    """The blocks' matrices that no choice of targets adapts, such as stacked experts."""
+    linears = set(find_linears(lm).values())
     names = {
         f"{prefix}.{name}".lstrip(".")
         for block in blocks
         for prefix, module in block.named_modules()
-        if type(module) not in (LoraLinear, Projection, nn.Linear, Conv1D, nn.Conv1d)
+        if module not in linears and not isinstance(module, Projection | nn.Conv1d)
         for name, parameter in module.named_parameters(recurse=False)
         if parameter.ndim > 1
     }

@@ -13,8 +13,12 @@ Form = Literal["plain", "nf4", "fp8"]
 
 
 def find_linears(lm: Any) -> dict[str, nn.Module]:
-    head = lm.get_output_embeddings()
-    return {name: m for name, m in lm.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head}
+    """The decoder's linear layers that can be replaced."""
+    left_alone = {lm.get_output_embeddings()}
+    for module in lm.modules():
+        if hasattr(module, "ssm_state_size"):  # Mamba's kernels read these weights without calling the layers
+            left_alone |= {getattr(module, name, None) for name in ("x_proj", "dt_proj", "out_proj")}
+    return {name: m for name, m in lm.named_modules() if type(m) in (nn.Linear, Conv1D) and m not in left_alone}
 
 
 class Projection(nn.Module):

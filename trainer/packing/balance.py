@@ -18,7 +18,7 @@ from trainer.packing.forest import Example, Forest, Ints, common_prefix, prefix_
 Floats = NDArray[np.float64]
 Group = Sequence[Example]
 
-GATHERED_PER_TOKEN = 8  # rows that attention may gather along paths, for each token of the budget
+GATHERED_PER_TOKEN = 8  # the most rows that attention may gather along paths, for each token of the budget
 TOLERANCE = 0.01  # how far above the mean the dearest run may stay
 PARTNERS = 32  # how many of the cheapest are tried for a swap
 CANDIDATES = 48  # how many of a run's members are tried
@@ -185,13 +185,14 @@ class Packer:
     tokens: int  # a micro-batch's budget; a longer example runs alone
     cost: Cost
     synchronous: bool = False  # ranks wait for each other in every micro-batch, so each must be even too
+    rows_per_token: float = GATHERED_PER_TOKEN
 
     def fits(self, group: Group) -> bool:
         """Whether a group's examples can be kept in one micro-batch."""
         if len(group) == 1 or self.mode == "none":
             return len(group) == 1
         step = _Step([group], self.cost, self.mode == "tree")
-        return bool(step.tokens[0] <= self.tokens and step.gathered[0] <= self.tokens * GATHERED_PER_TOKEN)
+        return bool(step.tokens[0] <= self.tokens and step.gathered[0] <= self.tokens * self.rows_per_token)
 
     def deal(self, groups: Sequence[Group], ranks: int, rank: int) -> list[list[int]]:
         """One rank's micro-batches, as indices of groups, dearest first.
@@ -206,7 +207,7 @@ class Packer:
             ours = shares[rank]
             runs = [ours[i : i + 1] for i in range(max(map(len, shares)))]
         else:
-            limits = [self.tokens, self.tokens * GATHERED_PER_TOKEN]
+            limits = [self.tokens, self.tokens * self.rows_per_token]
             needed = [max(len(_Cutter(step, share).cut([*limits, np.inf])), 1) for share in shares]
             counts = [max(needed)] * ranks if self.synchronous else needed
             bins = [

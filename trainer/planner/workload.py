@@ -25,6 +25,7 @@ class Workload:
     trained: float = 1.0  # the share of tokens that are targets
     shared: float = 0.0  # the share of a step's tokens that repeat another sample's prefix
     rows_per_token: float = 1.0  # rows that the mixers gather for each distinct token, in the worst micro-batch
+    trains: bool = True  # false if no large backward pass will come, so that none is tried
 
     @property
     def sample_tokens(self) -> int:
