@@ -73,7 +73,7 @@ class Totals(MemTracker):
 
     def _pre_fw_hook(self, *_: Any) -> None: ...
 
-    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook  # type: ignore[assignment]
 
 
 def _offload(pin_memory: bool) -> Any:

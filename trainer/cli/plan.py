@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,5 +93,5 @@ def _details(report: dict[str, Any], config: Config) -> Iterator[str]:
     )
     if report["fits"] and report["gpu"] != "cpu":
         rates = "data-sheet rates" if report["gpu"] in GPUS else "an H100's rates"
-        run = f", {guess['run_hours']:.2g} h for the run" if guess["run_hours"] else ""
+        run = f", {timedelta(seconds=round(3600 * guess['run_hours']))} for the run" if guess["run_hours"] else ""
         yield f"Time (an estimate, from {rates}): {guess['step_seconds']:.1f} s a step{run}."

@@ -1,7 +1,7 @@
 """A rank's memory through one micro-batch of a step that accumulates, with blocks that are not compiled."""
 
 from dataclasses import astuple, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from math import ceil
 
 from trainer.config import Config
@@ -71,7 +71,8 @@ class MemoryModel:
     def phases(self, settings: Settings, workload: Workload) -> list[Memory]:
         """Every moment that may be the peak. The same moments, in the same order, for all settings."""
         anatomy, place, load = self.anatomy, self.placement(settings.engine), self.load(settings.tokens, workload)
-        state, hidden = astuple(place.device), load.tokens * anatomy.width * anatomy.itemsize
+        memory = partial(Memory, place.device.weights, place.device.gradients, place.device.optimizer)
+        hidden = load.tokens * anatomy.width * anatomy.itemsize
         offloaded = settings.offload_activations and self.cluster.device == "cuda"
         units = [Weights(), anatomy.embedding, *anatomy.blocks, anatomy.head, Weights()]
         table = anatomy.vocabulary * anatomy.width * anatomy.itemsize
@@ -83,8 +84,8 @@ class MemoryModel:
         def add(number: int, stored: float, *moments: tuple[float, float, float]) -> None:
             running, reducing = place.buffers(units[number], units[number - 1], units[number + 1])
             held = waiting * (units[number] is not anatomy.head)
-            phases.extend(Memory(*state, stored + a, running + held + b, c) for a, b, c in moments)
-            phases.append(Memory(*state, stored + hidden, reducing + held))
+            phases.extend(memory(stored + a, running + held + b, c) for a, b, c in moments)
+            phases.append(memory(stored + hidden, reducing + held))
 
         add(1, 0, (hidden, (table + waiting) * anatomy.trains_embedding, 0))
         stored = float(hidden)  # the embeddings, which the graph holds as its leaf
@@ -100,7 +101,7 @@ class MemoryModel:
         # A root is reduced last, and a CPU takes a gradient's norm in fp64.
         root = anatomy.root.trained * (4 + max(anatomy.itemsize, 4 / place.shards)) * place.fsdp
         norm = 8 * anatomy.largest_trained / place.shards * (self.workspace and self.cluster.device == "cpu")
-        return [*phases, Memory(*state, buffers=root), Memory(*state, buffers=place.update_bytes(), workspace=norm)]
+        return [*phases, memory(buffers=root), memory(buffers=place.update_bytes(), workspace=norm)]
 
     def _working(self, trace: Trace, load: Load, place: Placement) -> tuple[float, float, float]:
         """Activations, finished gradients and workspace at the fullest moment of a module's own passes."""
