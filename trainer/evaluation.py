@@ -10,16 +10,17 @@ from trainer.cache import read_note
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.export import RECORD
 from trainer.checkpoint.export_keys import TEXT_ONLY
-from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS, PeftAdapter
+from trainer.checkpoint.paths import checkpoint_paths
+from trainer.checkpoint.peft_adapter import SETTINGS, PeftAdapter
 from trainer.checkpoint.start import Start
-from trainer.checkpoint.store import MANIFEST, checkpoint_paths, find_checkpoint
+from trainer.checkpoint.store import MANIFEST, find_checkpoint
 from trainer.config import Config
 from trainer.config.data import DataConfig
 from trainer.config.schema import AdapterConfig
 from trainer.data import Corpus, load_corpus
 from trainer.distributed import Job
 from trainer.errors import UserError
-from trainer.hub import Repo, is_hub_id, model_folder
+from trainer.hub import is_hub_id, model_folder, start_folder
 from trainer.learner import Learner
 from trainer.metrics import RunInfo
 from trainer.metrics.entries import eval_entry
@@ -32,7 +33,8 @@ from trainer.run import evaluate
 
 log = logging.getLogger(__name__)
 
-RENDERING = {"renderer", "chat_template", "template_args", "date", "add_tokens"}
+TEMPLATE = {"renderer", "chat_template", "template_args"}
+RENDERING = TEMPLATE | {"date", "add_tokens", "thinking", "train_on"}
 
 
 def score(config: Config, job: Job) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def score(config: Config, job: Job) -> dict[str, Any]:
     base = BaseModel.of(config)
     model = open_model(config, Path(base.folder))
     start = Start(config, base, *model) if config.train.init_from else None
-    workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=0)  # no training, so no compiling
+    workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=0, trains=False)
     learner = Learner(config, job.connect(), workload, model)
     task = build_task(learner, corpus, None)  # before the tuned weights, because DPO's reference is the base
     assert task is not None
@@ -84,9 +86,7 @@ def _settled(config: Config) -> Config:
         _follow_export(config, model_folder(config, weights=False))
         config.adapter = _frozen(config)
         return config
-    folder = Path(config.train.init_from).expanduser()
-    if not folder.parent.is_dir() and is_hub_id(config.train.init_from):
-        folder = Repo("model", config.train.init_from, None, config.cache_dir).fetch([SETTINGS, TENSORS], "its adapter")
+    folder = start_folder(config)
     if (folder / SETTINGS).exists():
         _follow_adapter(config, folder)
     elif (folder / "config.json").exists():
@@ -168,5 +168,5 @@ def _inherit(config: Config, trained: dict[str, Any]) -> None:
     """Take the `data.*` keys that the command leaves at their defaults. A renderer or template replaces all three."""
     given = config.data.model_dump(exclude_defaults=True)
     if given.keys() & {"renderer", "chat_template"}:
-        trained = {key: value for key, value in trained.items() if key not in RENDERING - {"date", "add_tokens"}}
+        trained = {key: value for key, value in trained.items() if key not in TEMPLATE}
     config.data = DataConfig.model_validate(trained | given)

@@ -35,6 +35,7 @@ TOKENIZER_FILES = [
 ]
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = [*TOKENIZER_FILES, "*processor_config.json", INDEX]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "export.json", "chat_template.jinja"]
 
 
 def is_hub_id(path: str) -> bool:
@@ -55,6 +56,11 @@ class Repo:
     @property
     def pin(self) -> Path:
         return self.cache_dir / "pins" / f"{digest(self.kind, self.id, self.revision)}.json"
+
+    @property
+    def known(self) -> bool:
+        """Whether it was pinned or downloaded before."""
+        return self.pin.exists() or self._cached(self.revision, []) is not None
 
     def commit(self, update: bool = False) -> str:
         """The pinned commit. With `update`, the pin first moves to the revision's newest one."""
@@ -82,9 +88,7 @@ class Repo:
         if folder and (self._listed(commit) or (not self._may_ask() and _holds(folder, patterns))):
             return folder
         with self.online(what):
-            return Path(
-                hf.snapshot_download(self.id, repo_type=self.kind, revision=commit, allow_patterns=patterns)
-            )
+            return Path(hf.snapshot_download(self.id, repo_type=self.kind, revision=commit, allow_patterns=patterns))
 
     @contextmanager
     def online(self, what: str) -> Iterator[None]:
@@ -161,14 +165,46 @@ def _reachable() -> bool:
     return answered.is_set()
 
 
+def find_repo(kind: str, path: str, revision: str | None, cache_dir: Path, download: bool = True) -> Repo | None:
+    """The repository that `path` names, or None if it is local. A mistyped local path is not sent to the hub."""
+    if not is_hub_id(path) or Path(path).exists():
+        return None
+    repo = Repo(kind, path, revision, cache_dir, download)
+    if "/" in path and Path(path).parent.is_dir() and not (revision or repo.known):
+        raise UserError(
+            f"{path} does not exist, though the folder {Path(path).parent.absolute()} does. Check the path. "
+            "If it is a hub id, run `trainer prepare` on it from another folder first."
+        )
+    return repo
+
+
+def start_repo(config: Config, download: bool = True) -> Repo | None:
+    """The repository in `train.init_from`, if it names one."""
+    name = config.train.init_from or ""
+    return find_repo("model", name, None, config.cache_dir, download) if "/" in name else None
+
+
+def start_folder(config: Config, download: bool = True) -> Path:
+    """The folder that `train.init_from` names: a run, a checkpoint or an adapter."""
+    if repo := start_repo(config, download):
+        return repo.fetch(ADAPTER_FILES, "its adapter")
+    folder = Path(str(config.train.init_from)).expanduser()
+    if not folder.is_dir():
+        raise UserError(
+            f"train.init_from={config.train.init_from} is not a folder. "
+            "Give a run's folder, a checkpoint, or an adapter's folder or hub id."
+        )
+    return folder
+
+
 def model_repo(config: Config, download: bool = True) -> Repo | None:
     """The model's repository, or None if `model.path` is a folder."""
     path = config.model_path
     if Path(path).expanduser().is_dir():
         return None
-    if not is_hub_id(path) or Path(path).exists():
-        raise UserError(f"model.path={path} is not a folder. Give the folder with config.json, or a hub id.")
-    return Repo("model", path, config.model.revision, config.cache_dir, download)
+    if repo := find_repo("model", path, config.model.revision, config.cache_dir, download):
+        return repo
+    raise UserError(f"model.path={path} is not a folder. Give the folder with config.json, or a hub id.")
 
 
 def model_folder(config: Config, weights: bool = True, download: bool = True) -> Path:
@@ -205,14 +241,18 @@ def check_local(config: Config) -> None:
             locate(source, config.cache_dir, evaluation=bool(evaluation), download=False)
 
 
+def weight_files(folder: Path) -> list[str]:
+    """The names of a model's safetensors files. As in Transformers, a single file comes before an index."""
+    if (folder / "model.safetensors").is_file() or not (folder / INDEX).is_file():
+        return ["model.safetensors"]
+    try:
+        return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError):
+        raise UserError(f"{folder / INDEX} is damaged. Copy or download the model again.") from None
+
+
 def _missing_weights(folder: Path) -> list[str]:
-    names = {"model.safetensors"}
-    if (folder / INDEX).is_file():
-        try:
-            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        except (ValueError, KeyError):
-            raise UserError(f"{folder / INDEX} is damaged. Copy or download the model again.") from None
-    return sorted(name for name in names if not (folder / name).is_file())
+    return [name for name in weight_files(folder) if not (folder / name).is_file()]
 
 
 def _some(names: list[str]) -> str:

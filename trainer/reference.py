@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainer.cache import replacing
 from trainer.data import Corpus, Steps
 from trainer.learner import Learner
 from trainer.tasks import Dpo, Sft, answer_logprobs
@@ -37,11 +38,11 @@ def build_task(
     chunks = [(name, rows[i : i + size]) for name, rows in missing.items() for i in range(0, len(rows), size)]
     if chunks:
         log.info("Scoring %d pairs under the reference model.", sum(map(len, missing.values())))
+    before = len(chunks)
     while chunks and not interrupted():
         name, rows = chunks.pop(0)
         known[name][rows] = answer_logprobs(learner, [splits[name][i] for i in rows])
-    if kept and learner.world.rank == 0:
-        partial = kept.with_suffix(".partial.npz")
-        np.savez(partial, **known)
-        partial.replace(kept)
+    if kept and learner.world.rank == 0 and len(chunks) < before:  # SLURM's job takes a newer file for progress
+        with replacing(kept) as file:
+            np.savez(file, **known)
     return None if chunks else Dpo(learner, known)

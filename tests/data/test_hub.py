@@ -40,9 +40,7 @@ SMALL = CHECK.replace("check_local(c)", "model_folder(c, weights=False)")
 
 def data_set(answer):
     names = ["easy/train-0", "easy/train-1", "easy/train-2", "easy/test-0", "hard/all"]
-    rows = {
-        f"{name}.jsonl": jsonl([chat(f"{name} {i}", answer) for i in range(2)]).encode() for name in names
-    }
+    rows = {f"{name}.jsonl": jsonl([chat(f"{name} {i}", answer) for i in range(2)]).encode() for name in names}
     return rows | {"README.md": CARD}
 
 
@@ -62,9 +60,7 @@ def run(tmp_path):
     (tmp_path / "home").touch()
 
     def run(url, *arguments):
-        env = {
-            name: os.environ[name] for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ
-        }
+        env = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ}
         env |= {"HOME": str(tmp_path / "home"), "HF_ENDPOINT": url}
         command = [sys.executable, *arguments, f"cache.dir={tmp_path / 'cache'}"]
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
@@ -100,6 +96,14 @@ def test_prepare_pins_and_downloads_what_a_job_with_no_network_needs(server, run
     assert "lacks its split 'test'; the hub cannot be reached" in missing.stderr
 
 
+def test_prepare_fetches_the_starting_adapter_with_its_rendering(server, run):
+    server.push("org/adapter", {name: name.encode() for name in hub.ADAPTER_FILES})
+    prepared = run(server.url, "-m", "trainer", "prepare", JOB[0], "data=demo", "train.init_from=org/adapter")
+    assert server.heads["org/adapter"] in prepared.stdout, prepared.stderr
+    assert {"adapter_model.safetensors", "export.json"} < set(server.downloads)
+    assert server.downloads.count("chat_template.jinja") == 2
+
+
 def test_weights_are_downloaded_only_when_asked_for(server, run):
     assert run(server.url, "-c", SMALL, JOB[0]).returncode == 0
     assert "tokenizer.json" in server.downloads
@@ -132,6 +136,7 @@ def test_every_cache_is_under_cache_dir_or_hf_home(monkeypatch, given):
     monkeypatch.setattr(os, "environ", {"HOME": "/home/me", "MPLCONFIGDIR": "/mine", **given})
     environment.configure(Config(cache={"dir": None if given else "/scratch/cache"}))
     outside = {name: value for name, value in os.environ.items() if not value.startswith("/scratch/")}
+    del outside["PYTORCH_ALLOC_CONF"]  # no path
     assert outside == {"HOME": "/home/me", "MPLCONFIGDIR": "/mine"} | environment.NO_TELEMETRY
     assert {"HF_HOME", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"} < set(os.environ)
 

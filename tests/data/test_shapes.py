@@ -50,6 +50,9 @@ SAME = {
     "prompt and completion": ({"prompt": "Q", "completion": "A"}, ONE, {}),
     "as lists": ({"prompt": ONE["messages"][:1], "completion": ONE["messages"][1:]}, ONE, {}),
     "question and answer": ({"id": 7, "question": "Q", "answer": "A", "images": []}, ONE, {}),
+    "instruction and question": ({"question": "2", "instruction": "1", "answer": "A"}, chat("1\n\n2", "A"), {}),
+    "wanted": ({"prompt": "Q", "completion": "A", "label": True, "weight": 1}, ONE, {}),
+    "messages and response": (chat("Q", response="A"), ONE, {"completion": "response"}),
     "input and output": ({"input": "Q", "output": "A"}, ONE, {}),
     "messages beside notes": (ONE | {"prompt": "x", "answer": "y", "reasoning": "z", "text": "t"}, ONE, {}),
     "reasoning column": ({"question": "Q", "reasoning": "R", "answer": "A"}, THOUGHT, {}),
@@ -65,9 +68,7 @@ SAME = {
     ),
     "chosen answers": ({"prompt": "Q", "chosen": "A", "rejected": "B"}, ONE, {"completion": "chosen"}),
     "chosen of sharegpt": (
-        sharegpt(
-            ("human", "Q"), chosen={"from": "gpt", "value": "A"}, rejected={"from": "gpt", "value": "B"}
-        ),
+        sharegpt(("human", "Q"), chosen={"from": "gpt", "value": "A"}, rejected={"from": "gpt", "value": "B"}),
         ONE,
         {"completion": "chosen"},
     ),
@@ -114,15 +115,38 @@ def test_pretokenized_rows(load):
         {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]},
         {"input_ids": [5, 6, 7]},
         {"input_ids": [0, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 0], "completion_mask": [0, 0, 0, 1, 1]},
+        {"input_ids": [5, 6, 7], "labels": None, "loss_mask": [0, 0, 1]},
     ]
     assert tokens(load(rows).train) == [
         [([5, 6, 7, 8], [False, False, True, True])],
         [([5, 6, 7], [False, True, True])],
         [([5, 6, 7], [False, False, True])],
+        [([5, 6, 7], [False, False, True])],
     ]
 
 
+def test_answers_inside_a_prompt_are_not_trained(load, decode):
+    *prompt, answer = chat("Hi", "Hello", "Q", "A")["messages"]
+
+    def trained(completion, **data):
+        (record,) = load([{"system": "S", "prompt": prompt, "completion": completion}], **data).train
+        return "".join(decode(sample.tokens[sample.trained]) for sample in record.samples)
+
+    assert trained("A") == trained([answer]) == trained([*prompt, answer]) == "A<|im_end|>"
+    assert trained([answer, *chat("P", "B")["messages"]]) == "A<|im_end|>B<|im_end|>"
+    assert "Hello" in trained("A", train_on="all")
+
+
 REFUSED = [
+    ({"input_ids": [1, 2], "labels": None}, "labels column is empty"),
+    ({"input_ids": [1, 2], "target_mask": [0, 1]}, "'target_mask' would be lost"),
+    ({"prompt": "Be brief.", "question": "Q", "answer": "A"}, "could be the prompt"),
+    (ONE | {"weight": 0}, "'weight' is 0"),
+    (ONE | {"weight": 0.0}, "'weight' is 0"),
+    ({"prompt": "Q", "completion": "A", "label": False}, "unwanted answer"),
+    (chat("Hi", "Hello", "Q", response="A"), "data.columns.completion=response"),
+    ({"prompt": "Q", "completion": None, "text": "note"}, "completion column is empty"),
+    (chat("Q", " "), "message 2 is an empty answer"),
     ({"input_ids": [1, tiny.VOCAB]}, "token id 272 is outside the model's vocabulary"),
     ({"input_ids": [1, -3]}, "token id -3 is outside"),
     ({"input_ids": [1, 2.5]}, "whole numbers"),

@@ -75,6 +75,7 @@ def test_a_model_is_scored_on_all_of_the_data(base, folder, tmp_path):
         ("published_qwen", ["adapter.rank=2", "adapter.targets=[q_proj,in_proj_z]", "adapter.token_ids=[257]"]),
         ("published_gemma", ["adapter.embeddings=all", "data.chat_template={folder}/own.jinja"]),
         ("llama", ["data.renderer=role_colon"]),
+        ("qwen3", ["data.thinking=on", "data.train_on=all"]),
         ("llama_tied", ["adapter=none"]),
     ],
 )

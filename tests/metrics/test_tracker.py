@@ -96,6 +96,7 @@ def test_transformers_reads_the_state_and_the_metrics_add_up(tmp_path):
         for number in range(1, 53):
             tracker.step(step(number, grad_norm=3.0 if number == 51 else 0.5))
         tracker.evaluation(evaluation(52, 0.7))
+        (tmp_path / "checkpoint-52").mkdir()
         tracker.saved(52, tmp_path / "checkpoint-52", 0.25, 8.0)
         tracker.snapshot(52, tmp_path / "snapshot-52")
         tracker.exported(1.5)

@@ -11,7 +11,7 @@ import xxhash
 from trainer.cache import digest
 from trainer.config import Config
 from trainer.errors import UserError
-from trainer.hub import INDEX, model_folder, model_repo
+from trainer.hub import model_folder, model_repo, weight_files
 
 WINDOWS, WINDOW_BYTES = 4, 16384  # how much of each tensor is read
 PROVENANCE = ("_name_or_path", "transformers_version")
@@ -24,10 +24,7 @@ def identity(folder: Path) -> str:
     """
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        names = {"model.safetensors"}
-        if not (folder / "model.safetensors").exists():
-            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        tensors = sorted(sample for name in names for sample in sample_tensors(folder / name))
+        tensors = sorted(sample for name in weight_files(folder) for sample in sample_tensors(folder / name))
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot read the model in {folder}: {error}. Download or copy it again.") from None
     return digest(json.dumps({k: v for k, v in config.items() if k not in PROVENANCE}, sort_keys=True), tensors)

@@ -17,7 +17,7 @@ from trainer.checkpoint.card import Kind, model_card
 from trainer.checkpoint.export_adapter import write_adapter
 from trainer.checkpoint.export_files import write_json, write_small_files
 from trainer.checkpoint.export_model import write_model
-from trainer.checkpoint.store import WEIGHTS, Checkpoint, _sync, draft_of, remove
+from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, remove, sync
 from trainer.errors import UserError
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import BaseWeights
@@ -43,7 +43,9 @@ def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: 
         )
         (draft / "README.md").write_bytes(model_card(checkpoint, kind, base).encode())
         (write_adapter if kind == "adapter" else write_model)(checkpoint, base, draft)
-        rendering = checkpoint.config.data.model_dump(include={"renderer", "date", "add_tokens"})
+        rendering = checkpoint.config.data.model_dump(
+            include={"renderer", "date", "add_tokens", "thinking", "train_on"}
+        )
         write_json(draft / RECORD, record | {"data": rendering, "files": sorted(os.listdir(draft))})
 
 
@@ -70,9 +72,9 @@ def _drafting(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
         try:
             yield draft
             for path in [*draft.rglob("*"), draft]:
-                _sync(path)
+                sync(path)
             draft.rename(out)
-            _sync(out.parent)
+            sync(out.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     except (OSError, SafetensorError) as error:

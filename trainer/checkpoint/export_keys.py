@@ -55,11 +55,6 @@ class Naming:
         return [f"{PREFIX}{each}.{SUFFIXES.get(leaf, leaf)}" for each in modules]
 
 
-def adapter_key(base: BaseWeights, name: str) -> str:
-    """PEFT's key for a trainable weight, in the published layout."""
-    return adapter_keys(base, name)[0]
-
-
 def adapter_keys(base: BaseWeights, name: str) -> list[str]:
     """Every key under which an adapter may hold that weight, whether PEFT saved it or `export` did."""
     naming, (module, _, leaf) = naming_of(base), name.rpartition(".")

@@ -14,20 +14,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from trainer.cache import digest
+from trainer.cache import digest, write_atomically
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import LENGTH, Changes
+from trainer.checkpoint.paths import REFERENCE, checkpoint_paths
 from trainer.checkpoint.state import restore
-from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, checkpoint_paths, remove
+from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, remove
 from trainer.config import Config, dump_config
 from trainer.distributed import Job
 from trainer.errors import UserError
 from trainer.learner import Learner
-from trainer.metrics.files import write_atomically
+from trainer.metrics.files import METRICS, REPORT, STATE
 
 log = logging.getLogger(__name__)
 
-LOCK, FINISHED, FINAL = ".lock", "finished.json", "final"
+LOCK, CONFIG, FINISHED, FINAL = ".lock", "config.yaml", "finished.json", "final"
+HEADING = "# The settings of this Espalier run.\n"  # tells our config.yaml from another program's
 LOCK_SECONDS = 10.0  # a killed launcher's ranks take a moment to follow it
 
 
@@ -59,7 +61,7 @@ class RunFolder:
             self._changes = Changes(Config.model_validate(past["config"]), config)
             if forbidden := self._changes.forbidden():
                 self._refuse("other settings", forbidden)
-        self.about["config"] = config.model_dump()  # as it was asked for, before any `auto` is settled
+        self.about["config"] = config.recorded()  # as it was asked for, before any `auto` is settled
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,7 +88,7 @@ class RunFolder:
         """Where DPO's reference is kept. The name identifies the data and the starting weights."""
         about, config = self.about, self._config
         weights = about["base"]["identity"], about["start"], config.precision, config.adapter.model_dump()
-        return self.path / f"reference-{digest(about['data'], weights)[:16]}.npz"
+        return self.path / REFERENCE.format(digest(about["data"], weights)[:16])
 
     def check_data(self, fingerprint: str, total_steps: int) -> None:
         self.about |= {"data": fingerprint, "total_steps": total_steps}
@@ -154,9 +156,16 @@ class RunFolder:
 
     def _look(self) -> dict[str, Any]:
         paths, past, reasons = checkpoint_paths(self.path), None, []
+        if not paths:
+            self._check_own()
         with suppress(FileNotFoundError, ValueError):
             past = json.loads((self.path / FINISHED).read_bytes())
-        finished = past is not None and (self.final.exists() or not paths)
+        finished = past is not None and self.final.exists()
+        if past and not (finished or paths):
+            raise UserError(
+                f"The run in {self.path} was finished, but its {FINAL}/ and its checkpoints are gone. "
+                f"Put them back, delete {self.path / FINISHED} to train it again, or {self._anew()}"
+            )
         for path in paths.values():
             try:
                 past = past or self._record_in(Checkpoint(path))
@@ -168,6 +177,18 @@ class RunFolder:
             raise UserError(f"{self.final} exists, and would be overwritten. Move it away, or {self._anew()}")
         date = past["config"]["data"]["date"] if past else datetime.date.today().isoformat()
         return {"steps": list(paths), "past": past, "finished": finished, "date": date}
+
+    def _check_own(self) -> None:
+        """config.yaml is the first of these files that a run writes, so it vouches for the others."""
+        with suppress(FileNotFoundError):
+            if (self.path / CONFIG).read_bytes().startswith(HEADING.encode()):
+                return
+        for name in (CONFIG, STATE, METRICS, REPORT, FINISHED):
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path / name} is not from `trainer train`, and would be overwritten. "
+                    f"Move it away, or {self._anew()}"
+                )
 
     def _record_in(self, checkpoint: Checkpoint) -> dict[str, Any]:
         if "run" not in checkpoint.contents:
@@ -202,7 +223,7 @@ class RunFolder:
             self.final.rename(kept)
             log.info("The earlier result is kept as %s.", kept)
         (self.path / FINISHED).unlink(missing_ok=True)
-        write_atomically(self.path / "config.yaml", [dump_config(self._config)])
+        write_atomically(self.path / CONFIG, [HEADING, dump_config(self._config)])
 
     def _refuse(self, what: str, changes: list[str]) -> NoReturn:
         raise UserError(

@@ -7,9 +7,10 @@ from typing import Self
 
 from trainer.checkpoint.export import export
 from trainer.checkpoint.folder import RunFolder
+from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.snapshots import Snapshots
 from trainer.checkpoint.state import Stage
-from trainer.checkpoint.store import Checkpoint, checkpoint_paths, remove
+from trainer.checkpoint.store import Checkpoint, remove
 from trainer.errors import UserError
 from trainer.metrics import Tracker
 
@@ -28,7 +29,6 @@ class Saver:
         self._writers, self._thread = self._world.aside(), ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[float] | None = None
         self._step, self._began, self._blocked = saved_step, time.monotonic(), 0.0
-        self._best = tracker.best_step or 0  # as of the newest checkpoint
 
     def __enter__(self) -> Self:
         if self._world.rank == 0:
@@ -56,17 +56,13 @@ class Saver:
     def save(self, step: int) -> None:
         """Copy the state, and write it while training goes on."""
         if step == self._step:
-            if step == self._tracker.best_step != self._best:  # it was saved by a job that stopped before evaluating it
-                self._best = step
-                self._tracker.saved(step, self._folder.checkpoint(step), 0.0, 0.0)
             return
         began = time.monotonic()
         self.wait()
         extra = {"step": step, "run": self._folder.about, "tracker": self._tracker.state_dict()}
         self._stage.capture(self._folder.checkpoint(step), extra)
         self._step, self._began, self._blocked = step, began, time.monotonic() - began
-        self._best = self._tracker.best_step or 0
-        self._writing = self._thread.submit(self._write, self._best)
+        self._writing = self._thread.submit(self._write, self._tracker.best_step)
 
     def wait(self) -> None:
         """Until the last save is complete. This is where a failed write is raised."""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
-from trainer.checkpoint.store import checkpoint_paths
+from trainer.checkpoint.paths import checkpoint_paths
 from trainer.config import Config
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from trainer.checkpoint.store import Checkpoint, find_checkpoint
 from trainer.config import Config
 from trainer.engines import Engine
 from trainer.errors import UserError
-from trainer.hub import Repo, is_hub_id
+from trainer.hub import start_folder
 from trainer.model.scorer import Scorer
 from trainer.model.weights import BaseWeights
 
@@ -29,7 +29,7 @@ class Start:
         self._config, self._name = config, str(config.train.init_from)
         self._modules = {name for name, _ in scorer.lm.named_modules()}
         self._trained = {name: tuple(p.shape) for name, p in scorer.lm.named_parameters() if p.requires_grad}
-        folder = self._locate()
+        folder = start_folder(config)
         self._source: Checkpoint | PeftAdapter
         if (folder / SETTINGS).exists():
             self._source = self._open_adapter(folder, weights)
@@ -49,14 +49,6 @@ class Start:
                 piece.load(self._source, name)
         engine.refresh()
         log.info("The starting weights are those of %s.", self._name)
-
-    def _locate(self) -> Path:
-        path = Path(self._name).expanduser()
-        if path.is_dir():
-            return path
-        if path.parent.is_dir() or not is_hub_id(self._name):
-            self._refuse("is not a folder. Give a run's folder, a checkpoint, or an adapter's folder or hub id.")
-        return Repo("model", self._name, None, self._config.cache_dir).fetch([SETTINGS, TENSORS], "its adapter")
 
     def _open_checkpoint(self, folder: Path, base: BaseModel) -> Checkpoint:
         checkpoint = find_checkpoint(folder, check_weights=False)

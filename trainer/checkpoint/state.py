@@ -53,7 +53,7 @@ class Stage:
         self._contents = {
             "step": optimizer.steps,
             "optimizer_steps": optimizer.steps,
-            "config": learner.config.model_dump(),
+            "config": learner.config.recorded(),
             "base": asdict(self._base),
             "serving": asdict(self._serving) if self._serving else None,
             "shapes": {name: list(piece.shape) for name, piece in masters.items()},

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ import xxhash
 from torch import Tensor
 
 from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.tensors import METADATA, Receipt, Tensors, write_metadata
 from trainer.config import Config
 from trainer.data import Serving
@@ -100,12 +100,6 @@ class Checkpoint:
             raise UserError(f"Cannot read the checkpoint {self.path}: {error}.") from None
 
 
-def checkpoint_paths(run_dir: Path, kind: str = "checkpoint") -> dict[int, Path]:
-    """A run's checkpoints, or its snapshots, by step, newest first."""
-    matches = (re.fullmatch(f"{kind}-([0-9]+)", path.name) for path in run_dir.glob(f"{kind}-*"))
-    return dict(sorted(((int(match[1]), run_dir / match[0]) for match in matches if match), reverse=True))
-
-
 def find_checkpoint(run_or_checkpoint: Path | str, check_weights: bool = True) -> Checkpoint:
     """That checkpoint, or the run's newest sound one."""
     path = Path(run_or_checkpoint).expanduser()
@@ -139,9 +133,9 @@ def seal(draft: Path, path: Path, receipts: list[Receipt], contents: dict[str, A
     sizes = {name: (draft / name).stat().st_size for name in files}
     checksums = {name: _checksum(draft / name) for name in (CONTENTS, METADATA)}
     _write_json(draft / MANIFEST, {"format": FORMAT, "sizes": sizes, "checksums": checksums})
-    _sync(draft)
+    sync(draft)
     draft.rename(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 def remove(path: Path) -> None:
@@ -155,10 +149,10 @@ def _checksum(path: Path) -> str:
 
 def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value))
-    _sync(path)
+    sync(path)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

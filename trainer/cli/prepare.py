@@ -1,6 +1,7 @@
 """`trainer prepare`: everything that needs a network or many cores, done before the job."""
 
 from trainer import environment
+from trainer.checkpoint.paths import checkpoint_paths
 from trainer.cli import command_parser
 from trainer.config import load_config
 
@@ -18,9 +19,13 @@ def main(argv: list[str]) -> None:
 
     sources = config.data.train_sources + config.data.eval_sources
     repos = [hub.model_repo(config), *(dataset_repo(source, config.cache_dir) for source in sources)]
+    starts = config.train.init_from and not checkpoint_paths(config.run_dir)  # a resumed run has its own weights
+    repos += [hub.start_repo(config)] if starts else []
     for repo in dict.fromkeys(filter(None, repos)):
         print(f"The {repo.kind} {repo.id} is pinned to {repo.commit(args.update)}.")
     # The data first: a bad row should not wait for the weights to download.
     print(*load_corpus(config).describe(), sep="\n")
     print(f"Model: {hub.model_folder(config)}")
+    if starts:
+        print(f"Starting weights: {hub.start_folder(config)}")
     print(f"Ready. With the same settings and {config.cache_dir}, a job needs no network.")

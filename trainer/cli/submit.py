@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainer import environment
+from trainer.checkpoint.paths import checkpoint_paths
 from trainer.cli import command_parser
 from trainer.config.sweep import expand_sweep
-from trainer.hub import check_local
+from trainer.hub import check_local, start_folder
 from trainer.slurm.script import Request
 from trainer.text import printable
 
@@ -28,6 +29,8 @@ def main(argv: list[str]) -> None:
         with _own_environment():
             environment.configure(request.config)
             check_local(request.config)
+            if request.config.train.init_from and not checkpoint_paths(request.config.run_dir):
+                start_folder(request.config, download=False)
     for request in requests:
         print(printable(f"Submitted job {request.submit()}: {request.config.run_dir}"), flush=True)
 

@@ -13,10 +13,14 @@ class Section(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _no_boolean_for_a_number(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+    def _no_lossy_coercion(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
         value = validate(given)
         if isinstance(given, bool) and type(value) in (int, float):
             raise ValueError(f"expected a number, not {str(given).lower()}")
+        lists = isinstance(given, list) and isinstance(value, list)
+        for before, after in zip(given, value, strict=True) if lists else [(given, value)]:
+            if isinstance(before, float) and isinstance(after, str):  # 1.10 has become 1.1 by now
+                raise ValueError(f"it was read as the number {before}. Put the text in quotes, as in \"KEY='1.10'\"")
         return value
 
 

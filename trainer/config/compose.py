@@ -48,7 +48,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
 
 def dump_config(config: Config) -> str:
     """The text of a run's config.yaml."""
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(config.recorded(), sort_keys=False, allow_unicode=True)
 
 
 def read_config(path: Path) -> Config:

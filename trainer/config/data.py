@@ -97,6 +97,9 @@ class DataConfig(Section):
 
     @property
     def eval_sources(self) -> list[Source]:
+        if self.eval_split and self.eval_path is None:
+            sources = self._sources(self.path, {"subset", "revision"})
+            return [source.model_copy(update={"split": self.eval_split}) for source in sources]
         # A subset and a revision belong to one data set, so only its other splits take them.
         same = self.eval_path == self.path
         return self._sources(self.eval_path, {"subset", "revision"} if same else set(), split=self.eval_split)

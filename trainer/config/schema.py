@@ -18,7 +18,7 @@ from trainer.config.base import Section, Switch
 from trainer.config.data import DataConfig
 from trainer.config.plan import PlanConfig
 from trainer.config.saving import CheckpointConfig
-from trainer.config.slurm import SlurmConfig
+from trainer.config.slurm import SHELL_KEYS, SlurmConfig
 from trainer.config.tracking import ProfileConfig, WandbConfig
 from trainer.errors import UserError
 
@@ -136,7 +136,13 @@ class Config(Section):
             raise ValueError("optim=adamw8bit cannot be offloaded. Use optim=adamw, or parallel.offload=none")
         if self.adapter.token_ids and (self.adapter.name == "none" or self.adapter.embeddings == "all"):
             raise ValueError("Every row of the embeddings is trained already. Leave adapter.token_ids out")
+        if self.eval.patience and self.data.path and not (self.data.eval_sources or self.data.eval_fraction):
+            raise ValueError("eval.patience needs held-out data. Set data.eval_path, eval_split or eval_fraction")
         return self
+
+    def recorded(self) -> dict[str, Any]:
+        """The values that a run's folder may hold."""
+        return self.model_dump(exclude={"slurm": SHELL_KEYS})
 
     @property
     def model_path(self) -> str:

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 
 from trainer.config.base import Section
 
+SHELL_KEYS = {"setup", "options", "srun_options", "python"}  # free text, which may hold credentials
+
 
 class SlurmConfig(Section):
     account: str | None = None

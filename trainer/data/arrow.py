@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from trainer.errors import UserError
 
 BATCH = 256
+FILE_MAGIC = b"ARROW1"
 
 
 def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
@@ -18,13 +19,22 @@ def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
         if path.suffix.lower() == ".parquet":
             batches = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(BATCH)
         else:
-            batches = pa.ipc.open_stream(pa.OSFile(str(path)))
+            batches = _ipc_batches(pa.OSFile(str(path)))
         for batch in batches:
             restore = _restorer(pa.struct(batch.schema))
             for row in batch.to_pylist(maps_as_pydicts="strict"):
                 yield row | restore(row)  # an empty column stays, so that it can be named
     except (pa.ArrowException, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error} Check that the file is whole.") from None
+
+
+def _ipc_batches(file: Any) -> Iterator[Any]:
+    """Arrow has two formats under one suffix: `datasets` writes streams, and pandas and Polars write files."""
+    if file.read_at(len(FILE_MAGIC), 0) != FILE_MAGIC:
+        file.seek(0)
+        return iter(pa.ipc.open_stream(file))
+    reader = pa.ipc.open_file(file)
+    return map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:

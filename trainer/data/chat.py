@@ -50,6 +50,7 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     template_args: dict[str, Any]
+    context: int = 0  # so many messages are a given prompt, whose assistant turns are not answers
 
 
 def parse_chat(messages: object, tools: object = None, template_args: object = None) -> Chat:
@@ -76,24 +77,16 @@ def _message(raw: object) -> Message:
     fields = {str(key).strip().lower(): value for key, value in raw.items() if value not in _EMPTY}
     role = _role(fields.get("role"))
     # An empty list or object is a result, when a tool returns it.
-    given = (
-        raw["content"]
-        if role == "tool" and "content" in raw
-        else fields.get("content", fields.get("refusal"))
-    )
+    given = raw["content"] if role == "tool" and "content" in raw else fields.get("content", fields.get("refusal"))
     content, thought = _content(given, role)
     if "content" in fields and "refusal" in fields:
         raise BadRow("it has both `content` and `refusal`; keep one")
     reasoning = _reasoning(fields, thought)
-    calls = _items(fields.get("tool_calls"), "tool_calls") + _items(
-        fields.get("function_call"), "function_call"
-    )
+    calls = _items(fields.get("tool_calls"), "tool_calls") + _items(fields.get("function_call"), "function_call")
     if role == "assistant":
         reasoning, content = _split_thinking(reasoning, content)
     elif reasoning or calls:
-        raise BadRow(
-            f"a {role} message has {'reasoning' if reasoning else 'tool_calls'}; only an assistant's may"
-        )
+        raise BadRow(f"a {role} message has {'reasoning' if reasoning else 'tool_calls'}; only an assistant's may")
     if not (content or reasoning or calls or any(str(key).strip().lower() == "content" for key in raw)):
         raise BadRow(f"it has no `content`, only {_brief(list(raw))}")
     trained = _weight(fields.get("weight", 1))
@@ -120,9 +113,7 @@ def _content(value: object, role: str) -> tuple[str, str]:
 
 def _is_part(value: object) -> bool:
     kind = value.get("type") if isinstance(value, dict) else None
-    return isinstance(kind, str) and bool(
-        re.fullmatch(r"(input_|output_)?(text|image|audio|video)(_url)?", kind)
-    )
+    return isinstance(kind, str) and bool(re.fullmatch(r"(input_|output_)?(text|image|audio|video)(_url)?", kind))
 
 
 def _part(part: object) -> tuple[str, str]:
@@ -142,9 +133,7 @@ def _part(part: object) -> tuple[str, str]:
 def _refuse_media(*names: str) -> None:
     for name in names:
         if _MEDIA.search(name):
-            raise BadRow(
-                f"it holds `{name}`, and only text is trained; remove images, audio, video and files"
-            )
+            raise BadRow(f"it holds `{name}`, and only text is trained; remove images, audio, video and files")
 
 
 def _text(value: object, name: str) -> str:

@@ -26,8 +26,10 @@ NAMES = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
     "completion_mask": ("completion_mask",),
-    "assistant_masks": ("assistant_masks",),
+    "assistant_masks": ("assistant_masks", "assistant_mask"),
+    "loss_mask": ("loss_mask",),
 }
+MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # 0 where a token is not trained
 OPTIONAL = {"tools", "system", "history", "input", "reasoning"}  # a row may lack these
 MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
 
@@ -36,7 +38,7 @@ _CONTEXT = ("tools", "template_args", "system")
 # shape -> (the field that marks it, the other fields that it reads), the first that fits being chosen
 SHAPES: dict[Shape, tuple[str, tuple[str, ...]]] = {
     "pair": ("chosen", ("rejected", "messages", "prompt", "input", "history", *_CONTEXT)),
-    "tokens": ("input_ids", ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    "tokens": ("input_ids", ("labels", "attention_mask", *MASKS)),
     "messages": ("messages", _CONTEXT),
     "exchange": ("completion", ("prompt", "input", "history", "reasoning", *_CONTEXT)),
     "text": ("text", ()),
@@ -49,6 +51,7 @@ class Layout:
     columns: dict[str, str]  # field -> the row's column
     media: list[str]
     unused: list[str]
+    chosen_by_user: bool  # `data.columns` names the column that marks the shape
 
 
 class Layouts:
@@ -87,30 +90,51 @@ class Layouts:
         if shape == "messages":
             # Beside a conversation, such columns are notes on it unless the user says otherwise.
             fields += [field for field in ("completion", "reasoning") if field in self.named]
+        if "prompt" in fields and not ("messages" in fields and found["messages"]):
+            _settle_prompt(found)
         columns = {field: _only(field, found[field]) for field in fields if found[field]}
-        media = [name for name in names if _plain(name) in MEDIA]
-        return Layout(shape, columns, media, [name for name in names if name not in columns.values()])
+        media = [name for name in names if plain(name) in MEDIA]
+        return Layout(
+            shape,
+            columns,
+            media,
+            [name for name in names if name not in columns.values()],
+            SHAPES[shape][0] in self.named,
+        )
 
     def _candidates(self, names: tuple[str, ...]) -> dict[str, list[str]]:
-        taken = {_plain(name) for name in self.named.values()}
-        free = [name for name in names if _plain(name) not in taken]
-        found = {field: [name for name in free if _plain(name) in usual] for field, usual in NAMES.items()}
+        taken = {plain(name) for name in self.named.values()}
+        free = [name for name in names if plain(name) not in taken]
+        found = {field: [name for name in free if plain(name) in usual] for field, usual in NAMES.items()}
         for field, wanted in self.named.items():
-            found[field] = [name for name in names if _plain(name) == _plain(wanted)]
+            found[field] = [name for name in names if plain(name) == plain(wanted)]
             if not found[field] and field not in OPTIONAL:
                 raise BadRow(f"data.columns.{field}={wanted} is not among the columns {_listed(names)}")
         return found
 
 
+def _settle_prompt(found: dict[str, list[str]]) -> None:
+    """Beside an instruction, a question is its input. Any other second prompt would be lost."""
+    names = sorted(found["prompt"], key=lambda name: plain(name) != "instruction")
+    if len(names) == 2 and plain(names[0]) == "instruction" and plain(names[1]) != "prompt" and not found["input"]:
+        found["prompt"], found["input"] = names[:1], names[1:]
+    elif len(names) > 1:
+        raise BadRow(
+            f"each of the columns {_listed(tuple(names))} could be the prompt. "
+            "Choose with data.columns.prompt=NAME, and add another to it with data.columns.input=NAME"
+        )
+
+
 def _only(field: str, names: list[str]) -> str:
-    settled = [name for name in names if _plain(name) in NAMES[field][:2]] or names
+    settled = [name for name in names if plain(name) in NAMES[field][:2]] or names
     if len(settled) > 1:
         fix = f"Choose with data.columns.{field}=NAME" if field in Columns.model_fields else "Remove one"
         raise BadRow(f"each of the columns {_listed(tuple(settled))} could be the {field}. {fix}")
     return settled[0]
 
 
-def _plain(name: str) -> str:
+@functools.lru_cache(maxsize=1024)
+def plain(name: str) -> str:
     """`System Prompt `, `systemPrompt` and `system-prompt` are all `system_prompt`."""
     return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip().strip('"')).lower()
 

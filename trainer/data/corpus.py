@@ -61,7 +61,7 @@ def load_corpus(config: Config) -> Corpus:
 
     train, held = load(data.train_sources, False), load(data.eval_sources, True)
     stores = [part.store for part in train.parts + held.parts]
-    if data.eval_fraction and data.eval_path is None:
+    if data.eval_fraction and not data.eval_sources:
         train, held = train.hold_out(data.eval_fraction)
     summary = summarize(train, held, stores, data)
     about, turns = stores[0].about, summary["turns"]
@@ -70,8 +70,7 @@ def load_corpus(config: Config) -> Corpus:
         thinking = turns["thinking_on"] > turns["thinking_off"]
     serving = Serving(about["template"], about["stop_token_ids"], about["stop_strings"], thinking)
     content = [
-        [(part.store.about["content"], len(part.rows), part.weight) for part in split.parts]
-        for split in (train, held)
+        [(part.store.about["content"], len(part.rows), part.weight) for part in split.parts] for split in (train, held)
     ]
     return Corpus(train, held, digest(content, data.shuffle, data.group_by_prompt), summary, serving)
 

@@ -92,9 +92,7 @@ class Encoder:
                 "or on the chosen answers alone with data.columns.completion=chosen"
             )
         if self.pairs and not pair:
-            raise BadRow(
-                "objective=dpo needs preference pairs, and the row has no chosen and rejected columns"
-            )
+            raise BadRow("objective=dpo needs preference pairs, and the row has no chosen and rejected columns")
 
     def _chats(self, chat: Chat, sides: list[list[Turn] | BadRow], too_long: Dropped) -> list[Draft]:
         turns: list[Turn] = []
@@ -147,8 +145,8 @@ def _targets(sample: Sample | Turn) -> int:
 def _prompt(chat: Chat) -> int:
     """A hash of what is said up to the first trained answer to a user."""
     said, asked = [], False
-    for message in chat.messages:
-        if asked and message.role == "assistant" and message.trained:
+    for index, message in enumerate(chat.messages):
+        if asked and index >= chat.context and message.role == "assistant" and message.trained:
             break
         said += [message.role, message.content]
         asked |= message.role == "user"

@@ -2,14 +2,16 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from trainer.data.chat import REASONING_FIELDS, BadRow, Chat, parse_chat
-from trainer.data.columns import Layout
+from trainer.data.columns import MASKS, Layout
 from trainer.data.files import Number, parse_json
 from trainer.data.sample import Sample
+from trainer.data.unused import check_answered, check_unused
 
 IGNORED_LABEL = -100
 # Every turn is rendered with its history, so the work grows with the square of a chat's length.
@@ -29,6 +31,7 @@ def convert(row: dict[str, Any], layout: Layout, table: bool) -> Content:
     """`table` says that the row is from a CSV or TSV file, where every value is text."""
     if media := [name for name in layout.media if row[name]]:
         raise BadRow(f"the column '{media[0]}' holds images, audio or video; only text can be trained")
+    check_unused(row, layout)
     fields = {field: row[name] for field, name in layout.columns.items() if row[name] not in (None, "")}
     if table:
         fields |= {field: parse_json(cell) for field, cell in fields.items() if _MESSAGES_AS_TEXT.match(cell)}
@@ -43,7 +46,13 @@ def convert(row: dict[str, Any], layout: Layout, table: bool) -> Content:
         if any(map(messages[-1].get, REASONING_FIELDS)):
             raise BadRow("both the reasoning column and the answer hold reasoning; keep one")
         messages[-1] = messages[-1] | {"reasoning_content": _text(fields["reasoning"], "reasoning")}
-    return [_chat(messages, fields)]
+    chat = _chat(messages, fields)
+    if "completion" not in layout.columns:
+        check_answered(chat, row)
+    elif isinstance(fields.get("prompt"), list):
+        answers = max(1, len(messages) - len(_context(fields)))
+        chat = replace(chat, context=len(chat.messages) - answers)
+    return [chat]
 
 
 def _answered(fields: Fields, field: str) -> list[Message]:
@@ -96,9 +105,7 @@ def _pair(fields: Fields) -> list[Chat]:
         given = fields.pop("input")
         fields |= {field: given[field] for field in ("messages", "tools") if given.get(field)}
     chosen, rejected = (_chat(_answered(fields, field), fields) for field in ("chosen", "rejected"))
-    if not all(
-        side.messages[-1].role == "assistant" and side.messages[-1].trained for side in (chosen, rejected)
-    ):
+    if not all(side.messages[-1].role == "assistant" and side.messages[-1].trained for side in (chosen, rejected)):
         raise BadRow("each side of a pair must end in an assistant's answer, without `weight: 0`")
     if chosen.messages[:-1] != rejected.messages[:-1]:
         raise BadRow("the chosen and rejected conversations differ before their final answers")
@@ -147,7 +154,7 @@ def _tokens(fields: Fields) -> Sample:
         raise BadRow(f"{wrong[0]} has {len(lists[wrong[0]])} entries and input_ids has {len(tokens)}")
     labels = lists.get("labels", tokens)
     trained = labels != IGNORED_LABEL
-    for field in ("completion_mask", "assistant_masks"):
+    for field in MASKS:
         trained &= lists.get(field, 1) != 0
     real = lists.get("attention_mask", np.ones_like(tokens)) != 0
     if (trained & real & (labels != tokens)).any():

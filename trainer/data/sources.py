@@ -13,7 +13,7 @@ from trainer.config.data import Source
 from trainer.data.builtin import BUILTIN
 from trainer.data.files import FORMATS, file_format, read_rows
 from trainer.errors import UserError, suggest
-from trainer.hub import Repo, is_hub_id
+from trainer.hub import Repo, find_repo
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,15 +24,14 @@ HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval|ev
 
 def dataset_repo(source: Source, cache_dir: Path, download: bool = True) -> Repo | None:
     """The source's repository, or None if it is local."""
-    path = Path(source.path)
-    if not is_hub_id(source.path) or path.exists() or file_format(path) in FORMATS:
+    if file_format(Path(source.path)) in FORMATS:
         return None
-    return Repo("dataset", source.path, source.revision, cache_dir, download)
+    return find_repo("dataset", source.path, source.revision, cache_dir, download)
 
 
 def locate(source: Source, cache_dir: Path, evaluation: bool = False, download: bool = True) -> list[Path]:
     """The source's files, in order. Those of a hub data set are downloaded if they are missing."""
-    if source.path.startswith("builtin:"):
+    if source.path.startswith("builtin:") and not (evaluation and source.split):
         return [_builtin(source.path.removeprefix("builtin:"), cache_dir)]
     if repo := dataset_repo(source, cache_dir, download):
         return _hub_files(repo, source, evaluation)
@@ -80,12 +79,14 @@ def _folder_files(folder: Path, source: Source, evaluation: bool) -> list[Path]:
     files = _data_files(glob.glob(f"{glob.escape(str(folder))}/**", recursive=True))
     card = folder / "README.md"
     has_card = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE)
-    has_splits = any(HELD_OUT.search(str(file.relative_to(folder))) for file in files)
-    if not files or not (source.subset or source.split or has_card or has_splits):
+    held = {file.resolve() for file in files if _named_held_out(str(file.relative_to(folder)))}
+    if not files or not (source.subset or source.split or has_card or held):
         return files
     # Laid out like a hub repository. Reading all of it would train on its test set.
     splits = _splits(str(folder.absolute()), source)
     placed = {Path(name).resolve() for names in splits.values() for name in names}
+    if len(files) > 1:  # `datasets` knows only lower-case names, and takes any others for training data
+        placed -= held & {Path(name).resolve() for name in splits.get("train", [])}
     if not has_card and (stray := [file for file in files if file.resolve() not in placed]):
         raise UserError(
             f"Some files in {folder} are named like held-out data, and {stray[0]} is in no split. "
@@ -94,6 +95,11 @@ def _folder_files(folder: Path, source: Source, evaluation: bool) -> list[Path]:
     chosen = _choose_split(splits, source, evaluation)
     log.info("Reading one split of %s: %d of its %d files.", folder, len(chosen), len(files))
     return [_readable(Path(name)) for name in chosen]
+
+
+def _named_held_out(name: str) -> bool:
+    """As `test.jsonl`, `TEST.jsonl` and `myTestSet.jsonl` are."""
+    return HELD_OUT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()) is not None
 
 
 def _hub_files(repo: Repo, source: Source, evaluation: bool) -> list[Path]:

@@ -16,10 +16,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainer.cache import digest
+from trainer.cache import digest, write_atomically
 from trainer.config import Config
 from trainer.metrics.entries import Entry
-from trainer.metrics.files import write_atomically
 from trainer.metrics.records import RunInfo
 from trainer.metrics.redaction import redact, shareable
 from trainer.text import printable

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from trainer.cache import write_atomically
 from trainer.config import Config
 from trainer.metrics.entries import peak_flops
 from trainer.metrics.findings import Finding
@@ -115,18 +115,6 @@ def latest_saves(folder: Path, saves: Saves) -> Saves:
         if len(written.resume_seconds) >= len(saves.resume_seconds):
             return written
     return saves
-
-
-def write_atomically(path: Path, parts: Iterable[str]) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import math
 import os
 import time
@@ -18,6 +19,8 @@ from trainer.metrics.findings import Finding, Machines, Watch, clipping, slow_ke
 from trainer.metrics.records import EvalRecord, RunInfo, StepRecord
 from trainer.metrics.totals import Saves, Totals
 from trainer.metrics.writer import Writer
+
+log = logging.getLogger(__name__)
 
 RANK_ROWS = 50_000  # steps x ranks whose own figures the log keeps; a longer run keeps every n-th step's
 
@@ -41,11 +44,8 @@ class Tracker:
         self._watch = Watch(**copy.deepcopy(saved.get("watch", {})))
         self._saves = Saves(**copy.deepcopy(saved.get("saves", {})))
         self._machines = Machines(info.device_bytes)
-        self._checkpoints: dict[int | None, Path] = {}
         if state:
             self._saves = files.latest_saves(config.run_dir, self._saves)
-            if (best := config.run_dir / f"checkpoint-{self.best_step}").is_dir():
-                self._checkpoints[self.best_step] = best
         self._started = time.monotonic() - self._totals.wall_seconds
         self._writer = Writer(config.run_dir)
         self._console: Console | None = None
@@ -115,7 +115,7 @@ class Tracker:
 
     def saved(self, step: int, path: Path, blocked_seconds: float, write_seconds: float) -> None:
         """The checkpoint of `step` is complete."""
-        self._checkpoints[step] = path
+        log.debug("Step %d is saved in %s.", step, path)
         self._saves.resume_seconds.append(blocked_seconds)
         self._saves.resume_write_seconds.append(write_seconds)
         if self._leads:
@@ -158,9 +158,9 @@ class Tracker:
         # Clipping is judged on the whole run, so an early spell of it can end.
         findings = [finding for finding in self._watch.findings if finding["kind"] != "clipping"]
         findings += clipping(totals.grad_norm, totals.step)
-        best = self._checkpoints.get(self.best_step)
+        best = config.run_dir / f"checkpoint-{self.best_step}"
         return files.Documents(
-            files.trainer_state(config, info, totals, best, self.should_stop),
+            files.trainer_state(config, info, totals, best if best.is_dir() else None, self.should_stop),
             list(self._history),
             files.training_metrics(config, info, totals, self._saves, self._step_seconds, findings),
         )

@@ -1,7 +1,6 @@
 """Reads any stretch of any base weight from a checkpoint's safetensors files."""
 
 import copy
-import json
 import math
 import re
 from functools import partial
@@ -21,6 +20,7 @@ from transformers.core_model_loading import (
 )
 
 from trainer.errors import UserError
+from trainer.hub import weight_files
 
 # How multimodal checkpoints nest their text decoder: (published prefix, the decoder's own)
 WRAPPERS = [("model.language_model.", "model."), ("language_model.", "")]
@@ -49,12 +49,7 @@ class TensorFiles:
 
     @classmethod
     def of_model(cls, folder: Path) -> "TensorFiles":
-        if (folder / "model.safetensors").exists():
-            return cls([folder / "model.safetensors"])
-        index = folder / "model.safetensors.index.json"
-        if not index.exists():
-            raise UserError(f"{folder} has no model.safetensors and no {index.name}. Other formats are not read.")
-        return cls([folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))])
+        return cls([folder / name for name in weight_files(folder)])
 
     def tensor(self, key: str) -> Tensor:
         with safe_open(self.paths[key], "pt") as file:

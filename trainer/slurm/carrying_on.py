@@ -5,6 +5,8 @@ import logging
 import os
 import re
 
+from trainer.cache import read_note, write_atomically
+from trainer.checkpoint.paths import REFERENCE, checkpoint_paths
 from trainer.config import Config
 from trainer.config.sweep import quoted
 from trainer.errors import UserError
@@ -46,19 +48,19 @@ def carry_on(request: Request, job: str) -> None:
 
 
 def check_progress(config: Config) -> None:
-    """Refuse to start once too many starts in a row have saved no new step. A job that the user submits counts anew.
+    """Refuse to start once too many starts in a row have saved nothing new. A job that the user submits counts anew.
 
     This is counted at the start, as a job that SLURM kills and requeues has no say at its end.
     """
     path = config.run_dir / PROGRESS_FILE
-    step, stalled = _newest_step(config), 0
+    step, stalled = max(checkpoint_paths(config.run_dir), default=0), 0
     try:
-        if (_place() > 1 or int(os.environ.get("SLURM_RESTART_COUNT", 0))) and path.exists():
-            before = json.loads(path.read_bytes())
-            stalled = before["stalled"] + 1 if before["step"] == step else 0
+        scored = sorted(file.stat().st_mtime_ns for file in config.run_dir.glob(REFERENCE.format("*")))
+        progress = {"step": step, "reference": scored}
+        if (_place() > 1 or int(os.environ.get("SLURM_RESTART_COUNT", 0))) and (before := read_note(path)):
+            stalled = before["stalled"] + 1 if progress.items() <= before.items() else 0
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".draft").write_text(json.dumps({"step": step, "stalled": stalled}))
-        path.with_suffix(".draft").replace(path)
+        write_atomically(path, [json.dumps(progress | {"stalled": stalled})])
     except OSError as error:
         raise UserError(f"Cannot write in {config.run_dir}: {error}. Set run.dir to a folder with room.") from None
     if stalled >= config.slurm.max_stalled_starts:
@@ -70,11 +72,6 @@ def check_progress(config: Config) -> None:
 
 def _place() -> int:
     return int(os.environ.get(CHAIN_VARIABLE, 1))
-
-
-def _newest_step(config: Config) -> int:
-    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in config.run_dir.glob("checkpoint-*"))
-    return max((int(match[1]) for match in found if match), default=0)
 
 
 def _resources(job: str) -> list[str]:

@@ -24,15 +24,18 @@ class RenderOptions:
         """The indices of the assistant messages to train."""
         if self.train_on == "all" and not all(message.trained for message in chat.messages):
             raise BadRow("a message has `weight: 0`, but data.train_on=all trains every token; change one")
-        turns = [
-            i for i, message in enumerate(chat.messages) if message.role == "assistant" and message.trained
-        ]
+        first = 0 if self.train_on == "all" else chat.context
+        turns = [i for i, each in enumerate(chat.messages) if i >= first and each.role == "assistant" and each.trained]
         if not turns:
             raise BadRow("it has no assistant message to train")
         if self.train_on == "last":
             turns = turns[-1:]
         if turns[0] == 0:
             raise BadRow("message 1 is the assistant's, with no prompt; add one, or give it `weight: 0`")
+        for index in turns:
+            message = chat.messages[index]
+            if not (message.content.strip() or message.reasoning or message.tool_calls):
+                raise BadRow(f"message {index + 1} is an empty answer; remove it, or give it `weight: 0`")
         return turns
 
 

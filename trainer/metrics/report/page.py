@@ -7,9 +7,9 @@ from typing import Any
 
 import jinja2
 
+from trainer.cache import write_atomically
 from trainer.errors import UserError
 from trainer.metrics.entries import GIB
-from trainer.metrics.files import write_atomically
 from trainer.metrics.report import charts
 from trainer.metrics.report.runs import Run, read_run
 
