@@ -30,6 +30,21 @@ class _Bridge(torch.optim.Optimizer):
         self.update(partition.grad)
 
 
+def _pack_view(saved: Tensor) -> Any:
+    """A saved view of a gathered weight, such as its transpose, would keep it in memory after its release."""
+    base = saved._base
+    if base is None or not hasattr(base, "ds_id"):
+        return saved if hasattr(saved, "ds_id") else saved.detach()
+    return base, saved.shape, saved.stride(), saved.storage_offset() - base.storage_offset()
+
+
+def _unpack_view(packed: Any) -> Tensor:
+    if isinstance(packed, Tensor):
+        return packed
+    base, shape, stride, offset = packed
+    return base.detach().as_strided(shape, stride, base.storage_offset() + offset)
+
+
 def _settings(setup: Setup, stage: int, offload: str) -> dict[str, Any]:
     host = {"device": "cpu", "pin_memory": setup.world.device.type == "cuda"}
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": 2**26, "allgather_bucket_size": 2**26}
@@ -129,7 +144,10 @@ class ZeroEngine(Engine):
         self._norm = self.optimizer.step(self._masters, grads, self._lr)
 
     def forward(self, forest: DeviceForest) -> Tensor:
-        return self._engine(forest)
+        if self._stage < 3:
+            return self._engine(forest)
+        with torch.autograd.graph.saved_tensors_hooks(_pack_view, _unpack_view):
+            return self._engine(forest)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks

@@ -44,8 +44,9 @@ class FsdpEngine(Engine):
                 materialize(parameter, torch.device("meta"), torch.float32)
         move_buffers(self.scorer, device)
         self._shard(setup, self._mesh(replicas))
-        for name, parameter in self.scorer.lm.named_parameters():
+        for parameter in self.scorer.parameters():  # first, so that reading leaves no holes between them
             materialize(parameter, torch.device("cpu") if parallel.offload == "all" else device)
+        for name, parameter in self.scorer.lm.named_parameters():
             self._piece(parameter).load(setup.weights, name)
         stream = parallel.offload == "optimizer"
         self.optimizer = Optimizer(setup.config.optim, self.masters(), device, replicas, stream)

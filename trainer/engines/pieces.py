@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer.model.weights import Weights
 
-READ_ELEMENTS = 2**24
+READ_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def find_blocks(module: nn.Module, kinds: set[str]) -> list[nn.Module]:
 
 
 def compile_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function whose row counts are marked by `mark_rows`."""
+    """Compile a function whose row counts are marked by `mark_rows`. A single row would get a graph of its own."""
     # Each kind of block needs a graph with gradients and one without, and so does each further model.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # That fusion is decided by the row count, so it would compile again in the middle of a run.
@@ -54,7 +54,7 @@ class BlockRunner:
             return checkpoint(run, *args, use_reentrant=False)
 
     def _call(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is None:
+        if self._compiled is None or hidden.shape[1] == 1:
             return _forward(block, hidden, *args, **kwargs)
         mark_rows(1, hidden, *kwargs["position_embeddings"])
         return self._compiled(block, hidden, *args, **kwargs)

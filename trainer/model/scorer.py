@@ -41,7 +41,7 @@ class Head(nn.Module):
 
         def softmax(logits: Tensor, labels: Tensor, cap: float | None, slope: bool) -> tuple[Tensor, Tensor | None]:
             mark_rows(0, logits, labels)
-            return compiled(logits, labels, cap, slope)
+            return (compiled if len(labels) > 1 else label_softmax)(logits, labels, cap, slope)
 
         self.softmax = softmax
 

@@ -95,7 +95,7 @@ class MemoryModel:
             if recomputed:
                 stored += 0 if offloaded else hidden
             else:
-                stored += trace.kept.at(load.tokens) + place.kept_bytes(anatomy.blocks[number])
+                stored += trace.kept.at(load.tokens)
         add(len(units) - 2, stored, working(anatomy.last), *self._head(load, hidden, table))
 
         # A root is reduced last, and a CPU takes a gradient's norm in fp64.
@@ -143,5 +143,7 @@ class MemoryModel:
     def host_bytes(self, settings: Settings, workload: Workload) -> float:
         """What a rank has offloaded."""
         anatomy, tokens = self.anatomy, self.load(settings.tokens, workload).tokens
-        inputs = settings.recompute * tokens * anatomy.width * anatomy.itemsize * settings.offload_activations
+        # Pinned blocks are rounded up to a power of two, and those of the smaller sizes stay cached too.
+        block = 2 * 2 ** (tokens * anatomy.width * anatomy.itemsize - 1).bit_length()
+        inputs = settings.recompute * block * settings.offload_activations
         return sum(astuple(self.placement(settings.engine).host)) + inputs

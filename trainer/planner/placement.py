@@ -92,11 +92,6 @@ class Placement:
         reduced = max(min(ZERO_BUCKET, anatomy.total.trained), min(unit.trained, anatomy.largest_trained))
         return running, running + reduced * (8 - itemsize)
 
-    def kept_bytes(self, block: Weights) -> int:
-        """Under ZeRO-3, what a block saves for its backward pass keeps its gathered weights alive."""
-        all_live = self.compute_bytes(self.anatomy.total) <= ZERO_LIVE * self.anatomy.itemsize
-        return self.compute_bytes(block) * (self.engine == "zero3" and not all_live)
-
     def update_bytes(self) -> float:
         """Borrowed during the optimizer's step."""
         visiting = 2 * 4 * min(STREAM_ELEMENTS, self.anatomy.largest_trained / self.shards)

@@ -41,7 +41,7 @@ def fit(learner: "Learner", workload: Workload, meter: Meter | None = None, clus
     """Collective. Weights, gradients and random state stay as they were. On a CPU, only runs with a `meter`."""
     config, world = learner.config, learner.world
     gpus = [world.device] if world.device.type == "cuda" else []
-    if not (meter or gpus) or workload.run_tokens == 0:  # the latter trains nothing
+    if not (meter or gpus) or not workload.trains:
         return
     planned = learner.settings
     with torch.random.fork_rng(gpus):
