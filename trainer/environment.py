@@ -1,6 +1,8 @@
 """Keeps every library's cache in one place, off a small home quota, and turns telemetry off."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 from trainer.config import Config
@@ -36,7 +38,17 @@ def configure(config: Config) -> None:
         token = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface/token"
         if os.path.exists(token):
             values["HF_TOKEN_PATH"] = str(token)
+    # A CPU's matrix library keeps the code for the last 1,024 sizes by default, which comes to a gigabyte.
+    values["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = values["LRU_CACHE_CAPACITY"] = "256"
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         values["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # no two micro-batches have the same size
     for name, value in values.items():
         os.environ.setdefault(name, value)
+
+
+def reuse_freed_memory() -> None:
+    """For training on a CPU: keep a micro-batch's freed memory for the next, which would page it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that glibc accepts

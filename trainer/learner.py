@@ -19,6 +19,7 @@ from trainer.batch import Batch, Datum
 from trainer.config import Config
 from trainer.distributed import Job, World
 from trainer.engines import Setup, build_engine
+from trainer.environment import reuse_freed_memory
 from trainer.errors import UserError, suggest
 from trainer.hub import model_folder
 from trainer.kernels.choose import choose_kernels
@@ -38,7 +39,8 @@ log = logging.getLogger(__name__)
 
 LossFunction = Callable[[Sequence[Datum], list[Tensor]], Tensor]
 Passed = tuple[Tensor, float, float]  # all ranks' log-probabilities on the host; seconds computing, and waiting
-COMPILE_FLOPS = {"cuda": 2e16, "cpu": 1e14}  # a rank's work from which compiling pays for itself
+ROUND_TOKENS = {"cuda": 8, "cpu": 32}  # a GPU's products like aligned sizes, and a CPU generates code for each size
+COMPILE_FLOPS = {"cuda": 2e16, "cpu": 4e13}  # a rank's work from which compiling pays for itself
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Learner:
         self.apply(settings)
         fit(self, workload)
         self._has_gradient = False  # the trial's was zero
+        if device.type == "cpu":
+            reuse_freed_memory()
         torch.manual_seed(config.train.seed + self.world.rank)  # for dropout
 
     def apply(self, settings: Settings) -> None:
@@ -190,11 +194,13 @@ class Learner:
     def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> Passed:
         began, device = time.perf_counter(), self.world.device
         self.engine.scorer.train(scale is not None)
+        multiple = 1 if self.engine.scorer.unpacked else ROUND_TOKENS[device.type]
         flat = torch.zeros(len(targets.group), device=device)
         targets = targets.map(lambda column: upload(column.numpy(), device))
         with torch.set_grad_enabled(scale is not None):
             for micro in batch.micro_batches:
-                forest, index = DeviceForest(micro.forest, device, self.kernels), upload(micro.index, device)
+                forest = DeviceForest(micro.forest.rounded(multiple), device, self.kernels)
+                index = upload(micro.index, device)
                 logprobs = self.engine.forward(forest)[: len(index)]  # none of a filler's
                 flat[index] = logprobs.detach()
                 if scale is not None:

@@ -93,7 +93,7 @@ def _learner(config: Config, world: World, rank: int, data: list[Datum], adapter
     gc.collect()  # engines hold their model in reference cycles, and two models may not fit
     config = config.model_copy(deep=True)
     config.adapter.name = "qlora" if config.adapter.name == "qlora" else "lora"
-    config.adapter.rank, config.train.init_from = rank, adapter and str(adapter)
+    config.adapter.rank, config.train.init_from = rank, str(adapter) if adapter else None
     return Learner(
         config,
         world,
@@ -104,10 +104,10 @@ def _learner(config: Config, world: World, rank: int, data: list[Datum], adapter
 def _fixed_batch(config: Config) -> list[Datum]:
     """Two answers to one question, so that the shared prefix is exercised too."""
     folder = model_folder(config)
-    options = render_options(config) | {"thinking": "auto", "date": "2026-01-01"}
+    options: dict[str, Any] = render_options(config) | {"thinking": "auto", "date": "2026-01-01"}
     renderer = Renderer(load_tokenizer(folder), RenderOptions(**options), model_facts(folder).eos_ids)
     chats = [[{"role": "user", "content": QUESTION}, {"role": "assistant", "content": answer}] for answer in ANSWERS]
-    data = []
+    data: list[Datum] = []
     for turns in renderer.render([parse_chat(chat) for chat in chats]):
         if isinstance(turns, BadRow):
             raise UserError(f"The model's template cannot render a plain question and answer: {turns}")

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tests import plain
-from trainer.config.schema import OptimConfig
+from trainer.config.schema import AdapterConfig, OptimConfig
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import whole
+from trainer.model.lora import LoraLinear
 
 
 def test_a_weight_of_one_moves_by_steps_that_bf16_cannot_hold(tiny_model):
@@ -58,3 +59,15 @@ def test_8_bit_adamw_follows_adamw_and_restores_exactly(tiny_model):
     exact, small = train("adamw", range(10))[0], train("adamw8bit", range(10))[0]
     assert 1e-4 < (small - exact).norm() / exact.norm() < 0.05
     assert torch.equal(train("adamw8bit", range(5, 10), train("adamw8bit", range(5)))[0], small)
+
+
+def test_a_lora_update_below_bf16s_resolution_is_not_rounded_away():
+    torch.manual_seed(0)
+    layer = LoraLinear(torch.nn.Linear(64, 256, bias=False), "plain", AdapterConfig(rank=1, alpha=1)).bfloat16()
+    layer.weight.data.uniform_(0.9 / 64, 1.1 / 64)
+    layer.lora_A.data.fill_(1 / 64)
+    x, means = 1.5 + 0.1 * torch.randn(512, 64).bfloat16(), []
+    for value in (0, 2**-10):  # outputs near 1.5 lie 2**-7 apart
+        layer.lora_B.data.fill_(value)
+        means.append(layer(x).double().mean().item())
+    assert means[1] - means[0] == pytest.approx(1.5 * 2**-10, rel=0.05)

@@ -18,15 +18,16 @@ def chunk_rows(vocabulary: int, device: str) -> int:
 def label_softmax(logits: Tensor, labels: Tensor, cap: float | None, slope: bool) -> tuple[Tensor, Tensor | None]:
     """The labels' log-probabilities, [rows], and if asked their gradient by the logits, [rows, vocabulary]."""
     scores = logits.float() if cap is None else torch.tanh(logits.float() / cap) * cap
-    logprobs = scores.log_softmax(-1)
-    picked = logprobs.gather(1, labels[:, None])[:, 0]
+    total, at = scores.logsumexp(-1, keepdim=True), labels[:, None]
+    chosen = scores.gather(1, at)
     if not slope:
-        return picked, None
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    gradient = is_label.float() - logprobs.exp()
-    if cap is not None:
-        gradient = gradient * (1 - (scores / cap).square())
-    return picked, gradient.to(logits.dtype)
+        return (chosen - total)[:, 0], None
+
+    def by_logits(by_scores: Tensor, scores: Tensor) -> Tensor:
+        return (by_scores if cap is None else by_scores * (1 - (scores / cap).square())).to(logits.dtype)
+
+    gradient = by_logits((scores - total).exp_().neg_(), scores)
+    return (chosen - total)[:, 0], gradient.scatter_(1, at, by_logits(-(chosen - total).expm1(), chosen))
 
 
 @dataclass(frozen=True)

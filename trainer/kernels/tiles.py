@@ -1,14 +1,14 @@
 """Attention over a forest on a CPU, as batched matrix products. Shapes are those of varlen.py.
 
 PyTorch's CPU flash kernel does not use the processor's bf16 products. Here consecutive nodes form a tile,
-whose keys are its own nodes and its first node's ancestors; tiles with equally many keys go together.
+whose keys are its own nodes and its first node's ancestors; tiles with about as many keys go together.
 
 A bf16 product would round large scores too coarsely. So whatever is to be subtracted from a row of scores
 rides along as two more features, and the difference is taken in the product's fp32 accumulator.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from trainer.kernels.varlen import Grads
 
 KEY_STEP = 32  # a tile's keys are padded to a multiple of this
 GROUP_PAIRS = 2**18  # query-key pairs that are scored at a time, for each head
+PADDING_PAIRS = 2**14  # padding that costs about as much as another group's calls
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,19 @@ class _Group:
     keys: int
     first_masked: int  # the keys before it are seen by all queries
     mask: Tensor  # [tiles, 1, keys from there on, 1, size], to be added
+
+
+def _group(counts: list[int], size: int) -> Iterator[tuple[int, int, int]]:
+    """(start, stop, padded key count) for stretches of tiles, whose key counts are in falling order."""
+    start = 0
+    while start < len(counts):
+        count, stop = counts[start] + -counts[start] % KEY_STEP, start + 1
+        while stop < len(counts) and (stop + 1 - start) * count * size <= GROUP_PAIRS:
+            if sum(count - each for each in counts[start : stop + 1]) * size > PADDING_PAIRS:
+                break
+            stop += 1
+        yield start, stop, count
+        start = stop
 
 
 class _Plan:
@@ -42,22 +56,20 @@ class _Plan:
         for start in range(0, nodes, size):
             own, history = np.arange(start, min(start + size, nodes)), layout.ancestors(start)
             keys = np.concatenate([history[max(depths[own].min() - reach + 1, 0) :], own])
-            tiles.append(np.pad(keys, (0, -len(keys) % KEY_STEP), constant_values=-1))
-        order = np.argsort([len(keys) for keys in tiles], kind="stable")
+            tiles.append(keys)
+        order = np.argsort([-len(keys) for keys in tiles], kind="stable")
         slots = order[:, None] * size + np.arange(size)
         queries = np.minimum(slots, nodes - 1)  # the last tile is filled up with its last node
 
-        self.groups, done = [], 0
-        for count, alike in groupby(len(tiles[i]) for i in order):
-            members = np.arange(done, done := done + len(list(alike)))
-            for chosen in np.array_split(members, min(len(members), -(-len(members) * count * size // GROUP_PAIRS))):
-                keys, ours = np.stack([tiles[i] for i in order[chosen]])[:, :, None], queries[chosen, None]
-                hidden = (keys < 0) | (keys > ours) | (ends[keys] <= ours) | (depths[keys] <= depths[ours] - reach)
-                first = int(hidden.any(axis=(0, 2)).argmax())
-                mask = torch.from_numpy(np.where(hidden[:, None, first:, None], -np.inf, 0)).to(dtype)
-                rows = keys.clip(0).mT + nodes * np.arange(2 * key_heads).reshape(2, 1, key_heads, 1)
-                part = slice(chosen[0] * key_heads, (chosen[-1] + 1) * key_heads)
-                self.groups.append(_Group(part, torch.from_numpy(rows).flatten(), count, first, mask))
+        self.groups = []
+        for start, stop, count in _group([len(tiles[i]) for i in order], size):
+            padded = [np.pad(tiles[i], (0, count - len(tiles[i])), constant_values=-1) for i in order[start:stop]]
+            keys, ours = np.stack(padded)[:, :, None], queries[start:stop, None]
+            hidden = (keys < 0) | (keys > ours) | (ends[keys] <= ours) | (depths[keys] <= depths[ours] - reach)
+            first = int(hidden.any(axis=(0, 2)).argmax())
+            mask = torch.from_numpy(np.where(hidden[:, None, first:, None], -np.inf, 0)).to(dtype)
+            rows = torch.from_numpy(keys.clip(0).mT + nodes * np.arange(2 * key_heads).reshape(2, 1, key_heads, 1))
+            self.groups.append(_Group(slice(start * key_heads, stop * key_heads), rows.flatten(), count, first, mask))
 
         sources = (queries[:, None] * heads + np.arange(heads)[:, None]).flatten()
         is_real = np.repeat(slots[:, None] < nodes, heads, axis=1).flatten()

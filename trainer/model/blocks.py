@@ -21,7 +21,10 @@ def compile_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     # Each kind of block needs a graph with gradients and one without, and so does each further model.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # That fusion is decided by the row count, so it would compile again in the middle of a run.
-    return torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
+    options: dict[str, Any] = {"triton.mix_order_reduction": False}
+    # On a CPU the patterns turn LoRA's sum into an addmm, which copies its input, instead of fusing it onwards.
+    options["pattern_matcher"] = torch.cuda.is_available()
+    return torch.compile(function, fullgraph=True, options=options)
 
 
 def mark_rows(dim: int, *tensors: Tensor) -> None:
@@ -54,7 +57,7 @@ class BlockRunner:
             return checkpoint(run, *args, use_reentrant=False)
 
     def _call(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is None or hidden.shape[1] == 1:
+        if self._compiled is None:
             return _forward(block, hidden, *args, **kwargs)
         mark_rows(1, hidden, *kwargs["position_embeddings"])
         return self._compiled(block, hidden, *args, **kwargs)

@@ -25,7 +25,12 @@ class LoraLinear(Projection):
 
     def project(self, rows: Tensor) -> Tensor:
         low = F.linear(F.dropout(rows, self.dropout, self.training) if self.dropout else rows, self.lora_A)
-        return torch.addmm(super().project(rows), low * self.scale, self.lora_B.T)
+        update = F.linear(low * self.scale, self.lora_B)
+        if self.form != "plain" or torch.compiler.is_compiling():  # the compiler fuses the sum into what reads it
+            return super().project(rows) + update
+        # Summed in the product's fp32 accumulator. Added to its bf16 result, a small update would be rounded away.
+        update = update if self.bias is None else update + self.bias
+        return update.addmm_(rows, self.weight if self.transposed else self.weight.T)
 
 
 def lora_targets(linears: Collection[str], targets: list[str] | None) -> set[str]:

@@ -1,7 +1,7 @@
 """A micro-batch as a forest: every distinct prefix once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,16 @@ class Forest:
     nodes: Ints
     labels: Ints
     slots: Ints
+
+    def rounded(self, multiple: int) -> "Forest":
+        """With one more tree, which has no target, so that the number of nodes is a multiple."""
+        size, extra = len(self.tokens), np.arange(-len(self.tokens) % multiple)
+        return replace(
+            self,
+            tokens=np.concatenate([self.tokens, 0 * extra]),
+            positions=np.concatenate([self.positions, extra]),
+            parents=np.concatenate([self.parents, np.where(extra, size + extra - 1, -1)]),
+        )
 
 
 def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
