@@ -35,7 +35,18 @@ from trainer.packing import Example, build_forest
 TOKENS = 4096
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 512, "head_dim": 32}
 NARROW |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-NO_KERNEL = ("view", "reshape", "transpose", "squeeze", "slice", "select", "expand", "detach", "empty", "split")
+NO_KERNEL: tuple[str, ...] = (
+    "view",
+    "reshape",
+    "transpose",
+    "squeeze",
+    "slice",
+    "select",
+    "expand",
+    "detach",
+    "empty",
+    "split",
+)
 NO_KERNEL += ("permute", "as_strided", "chunk", "narrow", "flatten", "reinterpret", "alias", "numpy_T", "resolve_")
 Step = Callable[[np.ndarray], None]
 

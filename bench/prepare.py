@@ -45,9 +45,7 @@ def time_trl(model: str, data: str, cache: str, processes: str) -> dict[str, Any
     settings = SFTConfig(cache, use_cpu=True, max_length=4096, dataset_num_proc=int(processes) or None)
     start = time.perf_counter()
     rows = load_dataset("json", data_files=data, split="train", cache_dir=cache)
-    trainer = SFTTrainer(
-        stub, settings, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(model)
-    )
+    trainer = SFTTrainer(stub, settings, train_dataset=rows, processing_class=AutoTokenizer.from_pretrained(model))
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "tokens": sum(map(len, trainer.train_dataset["input_ids"]))}
 
@@ -81,9 +79,7 @@ def against_trl(args: argparse.Namespace, model: Path, work: Path) -> None:
     for count in args.rows or [20_000]:
         data = write_rows(args.data, count, work / f"{count}.jsonl")
         ours = measure(f"Espalier, {count:,} rows", "espalier", model, data, work / "cache")
-        theirs = [
-            measure(f"TRL, num_proc={n or None}", "trl", model, data, work / f"trl{n}", n) for n in (0, cores)
-        ]
+        theirs = [measure(f"TRL, num_proc={n or None}", "trl", model, data, work / f"trl{n}", n) for n in (0, cores)]
         print(f"{min(theirs) / ours:.2f}x the faster TRL setting, on {cores} cores")
 
 
@@ -115,9 +111,7 @@ def main() -> None:
         print(json.dumps(timer(*sys.argv[3:])))
         return
     modes = {"trl": against_trl, "scale": scale, "turns": turns}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

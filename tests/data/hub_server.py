@@ -29,9 +29,7 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
-        route = re.fullmatch(
-            r"(?:/api)?(?:/models|/datasets)?/(\w+/\w+)(?:/(\w+)/(\w+)/?(.*))?", unquote(url.path)
-        )
+        route = re.fullmatch(r"(?:/api)?(?:/models|/datasets)?/(\w+/\w+)(?:/(\w+)/(\w+)/?(.*))?", unquote(url.path))
         if not route or route[1] not in self.server.heads:
             return self.reply(404, {}, {"X-Error-Code": "RepoNotFound"})
         repo, action, revision, name = route.groups()

@@ -61,9 +61,7 @@ def test_bad_rows_are_all_counted_and_can_be_skipped(load, write):
 
 
 def rollouts(prompts, each):
-    return [
-        chat(f"Q{i}", "<think>R</think>" * (j % 2) + f"A{j}") for j in range(each) for i in range(prompts)
-    ]
+    return [chat(f"Q{i}", "<think>R</think>" * (j % 2) + f"A{j}") for j in range(each) for i in range(prompts)]
 
 
 def test_eval_fraction_holds_out_whole_prompts_across_sources(settings, write, decode):
@@ -82,9 +80,7 @@ def test_eval_fraction_holds_out_whole_prompts_across_sources(settings, write, d
         set(),
     )
     assert [record.index for record in corpus.eval] == list(range(16))
-    assert tokens(load_corpus(settings(paths, eval_fraction=0.1, train={"seed": 5})).eval) == tokens(
-        corpus.eval
-    )
+    assert tokens(load_corpus(settings(paths, eval_fraction=0.1, train={"seed": 5})).eval) == tokens(corpus.eval)
 
 
 def test_a_small_eval_fraction_leaves_neither_side_empty(load):
@@ -118,10 +114,7 @@ def test_serving_follows_the_mode_that_most_turns_are_trained_in(load, write):
     thinking = load([chat("Q", "<think>R</think>A")])
     assert thinking.serving.thinking is True
     assert not any("by default" in line for line in thinking.describe())
-    assert (
-        load(rollouts(2, 1), chat_template=write(tiny.template("qwen2_5"), "t.jinja")).serving.thinking
-        is None
-    )
+    assert load(rollouts(2, 1), chat_template=write(tiny.template("qwen2_5"), "t.jinja")).serving.thinking is None
 
 
 def test_the_demo_set(model, tmp_path, decode):

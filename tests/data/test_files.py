@@ -130,9 +130,7 @@ def test_tools_that_differ_between_rows_are_rendered_as_written(load, write, dec
     if container == "saved":
         datasets.Dataset.from_list(rows, on_mixed_types="use_json").save_to_disk(path)
     else:
-        path = write(
-            {"jsonl": jsonl, "json": json.dumps, "parquet": parquet}[container](rows), f"t.{container}"
-        )
+        path = write({"jsonl": jsonl, "json": json.dumps, "parquet": parquet}[container](rows), f"t.{container}")
     together = load(path).train
     assert tokens(together) == [tokens(load([row]).train)[0] for row in rows]
     for record, row in zip(together, rows, strict=True):

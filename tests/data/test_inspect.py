@@ -71,9 +71,7 @@ def test_distinct_tokens_are_the_distinct_prefixes():
 
 def test_a_warm_start_imports_no_heavy_library(load, write, model, tmp_path):
     load(path := write([chat("Q", "A")]))
-    code = (
-        "import sys; from trainer import config, data; data.load_corpus(config.load_config(sys.argv[1:])); "
-    )
+    code = "import sys; from trainer import config, data; data.load_corpus(config.load_config(sys.argv[1:])); "
     code += "print({'torch', 'transformers', 'datasets'} & set(sys.modules))"
     job = [f"model.path={model}", f"data.path={path}", f"cache.dir={tmp_path / 'cache'}"]
     assert subprocess.check_output([sys.executable, "-c", code, *job], text=True) == "set()\n"

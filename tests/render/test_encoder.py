@@ -125,9 +125,7 @@ def test_a_target_after_a_special_token_is_tokenized_as_in_the_whole_chat(kind):
     template = "{% for m in messages %}{{ m.content }}" + ending + "{% endfor %}"
     kit, chat = Kit(trained(kind), chat_template=template), [user("the cat"), reply("The cat")]
     [turn] = kit.turns(chat)
-    assert (
-        turn.tokens.tolist() == kit.tokenizer.apply_chat_template(chat, chat_template=template)["input_ids"]
-    )
+    assert turn.tokens.tolist() == kit.tokenizer.apply_chat_template(chat, chat_template=template)["input_ids"]
 
 
 def test_a_target_does_not_merge_with_its_context():
@@ -153,9 +151,7 @@ def test_truncation_left_on_in_the_tokenizer_is_ignored():
 
 
 @pytest.mark.parametrize("kind", ["qwen", "sp_first"])
-@pytest.mark.parametrize(
-    "options", [{"chat_template": TEMPLATES["qwen3_5_think"]}, {"renderer": "role_colon"}]
-)
+@pytest.mark.parametrize("options", [{"chat_template": TEMPLATES["qwen3_5_think"]}, {"renderer": "role_colon"}])
 def test_a_long_chat_is_not_tokenized_from_its_start_for_every_turn(kind, options, monkeypatch):
     read, whole = [], Encoder._whole
     monkeypatch.setattr(Encoder, "_whole", lambda self, batch: read.extend(batch) or whole(self, batch))

@@ -30,9 +30,7 @@ def test_a_reply_needs_a_prompt():
         Kit(QWEN).turns([reply("Hello"), *PLAIN])
 
 
-@pytest.mark.parametrize(
-    "name", [QWEN, "qwen2_5", "gptoss", "smollm3", "deepseek_r1_distill", "glm4_7", None]
-)
+@pytest.mark.parametrize("name", [QWEN, "qwen2_5", "gptoss", "smollm3", "deepseek_r1_distill", "glm4_7", None])
 def test_all_tokens_are_trained_once(name):
     kit = Kit(name or QWEN, train_on="all", renderer="chat_template" if name else "role_colon")
     chat = [system("Rules."), *CHATS["mixed"][0], user("Three?"), reply("Third.", "Muse."), user("Bye.")]
@@ -45,9 +43,7 @@ def test_all_tokens_are_trained_once(name):
 def test_all_tokens_is_the_whole_chat_where_history_is_not_rewritten(kind):
     kit, (messages, tools) = Kit("qwen2_5", train_on="all"), CHATS[kind]
     [sample] = merge_turns(kit.turns(messages, tools))
-    assert (
-        sample.tokens.tolist() == kit.tokenizer.apply_chat_template(messages, tools=tools)["input_ids"][:-1]
-    )
+    assert sample.tokens.tolist() == kit.tokenizer.apply_chat_template(messages, tools=tools)["input_ids"][:-1]
     assert sample.trained.tolist() == [False] + [True] * (len(sample.tokens) - 1)
 
 
@@ -166,8 +162,6 @@ def test_turns_merge_only_into_a_turn_that_starts_with_their_tokens():
         return Turn(np.array(tokens, np.int32), np.arange(len(tokens)) >= start, False)
 
     turns = [turn([1, 2], 1), turn([1, 3, 4], 2), turn([1, 2, 5, 6], 3), turn([1, 2, 5, 6], 3)]
-    merged = [
-        (sample.tokens.tolist(), np.flatnonzero(sample.trained).tolist()) for sample in merge_turns(turns)
-    ]
+    merged = [(sample.tokens.tolist(), np.flatnonzero(sample.trained).tolist()) for sample in merge_turns(turns)]
     assert merged == [([1, 3, 4], [2]), ([1, 2, 5, 6], [1, 3]), ([1, 2, 5, 6], [3])]
     assert turns[2].trained.sum() == 1

@@ -47,9 +47,7 @@ def check(name, kit, messages, tools):
     turns = kit.turns(messages, tools)
     indices = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     if name.startswith(("idefics", "llava")) or name == "smolvlm":  # these read only content parts
-        served = [
-            message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages
-        ]
+        served = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     else:
         served = messages
     for index, turn in zip(indices, turns, strict=True):
@@ -66,9 +64,7 @@ def check(name, kit, messages, tools):
         target = kit.target(turn)
         assert all(function["name"] in target for function in functions), target
         assert all(target.count(text) == 1 for text in said if text), target
-        stops = [
-            at for at, token in enumerate(turn.tokens[turn.trained]) if token in kit.renderer.stop_token_ids
-        ]
+        stops = [at for at, token in enumerate(turn.tokens[turn.trained]) if token in kit.renderer.stop_token_ids]
         assert stops == [turn.trained.sum() - 1], target
 
 

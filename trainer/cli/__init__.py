@@ -26,9 +26,7 @@ def command_parser(command: str, overrides: bool = True) -> argparse.ArgumentPar
     """A command's argument parser. Read it with `parse_intermixed_args`, so that flags can stand anywhere."""
     parser = argparse.ArgumentParser(prog=f"trainer {command}", description=COMMANDS[command])
     if overrides:
-        parser.add_argument(
-            "overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, e.g. +exp=demo"
-        )
+        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, e.g. +exp=demo")
         parser.add_argument("--config-dir", help="a folder of your own configs, such as exp/mine.yaml")
     return parser
 

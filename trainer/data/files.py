@@ -186,9 +186,7 @@ def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
     lines = iter(lambda: text.readline(MAX_ROW + 1), "")
     top = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     _refuse_binary("".join(top[:1]), path)
-    skipped, delimiter, header = _find_header(
-        top, "\t,;|" if file_format(path) == ".tsv" else ",;\t|", is_header
-    )
+    skipped, delimiter, header = _find_header(top, "\t,;|" if file_format(path) == ".tsv" else ",;\t|", is_header)
     reader = csv.reader(
         itertools.chain(top[skipped:], lines),
         delimiter=delimiter,

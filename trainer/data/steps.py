@@ -20,9 +20,7 @@ class Steps:
         parts = corpus.train.parts
         self._sizes = [len(part.rows) for part in parts]
         # How many records each source gives to an epoch.
-        self._quotas = [
-            max(1, round(part.weight * len(part.rows))) if len(part.rows) else 0 for part in parts
-        ]
+        self._quotas = [max(1, round(part.weight * len(part.rows))) if len(part.rows) else 0 for part in parts]
         self._groups = _number(corpus.train.column("prompt")) if config.data.group_by_prompt else None
         self._planned: tuple[int, Indices, Indices] | None = None
         self.per_epoch = -(-sum(self._quotas) // self._batch)

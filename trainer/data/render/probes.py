@@ -26,8 +26,7 @@ def shared(first: Sequence[str], second: Sequence[str]) -> int:
 def marked_calls(count: int, tag: object = "") -> tuple[ToolCall, ...]:
     """Their ids are nine letters and digits, which Mistral's templates insist on."""
     return tuple(
-        ToolCall(marker(f"call{tag}n{n}"), {"key": marker(f"value{tag}n{n}")}, f"call{n:05}")
-        for n in range(count)
+        ToolCall(marker(f"call{tag}n{n}"), {"key": marker(f"value{tag}n{n}")}, f"call{n:05}") for n in range(count)
     )
 
 
@@ -35,9 +34,7 @@ QUESTION = Message("user", marker("question"))
 ANSWER = Message("assistant", marker("answer"))
 FOLLOW_UP = Message("user", marker("followup"))
 CALL = Message("assistant", "", tool_calls=marked_calls(1))
-RESULT = Message(
-    "tool", marker("result"), extra={"tool_call_id": "call00000", "name": CALL.tool_calls[0].name}
-)
+RESULT = Message("tool", marker("result"), extra={"tool_call_id": "call00000", "name": CALL.tool_calls[0].name})
 
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -80,9 +77,7 @@ class Prober:
         self.call_stop = self._find_call_stop()
         self.stops = list(dict.fromkeys(filter(None, (self.answer_stop, self.call_stop))))
         # What ends a reply once it is history, where gpt-oss writes another token than it stops with.
-        self.history_stops = (
-            self.stops + self._added.findall(self._between([QUESTION, ANSWER, FOLLOW_UP]))[:1]
-        )
+        self.history_stops = self.stops + self._added.findall(self._between([QUESTION, ANSWER, FOLLOW_UP]))[:1]
 
     def args(self, thinking: bool, own: Json | None = None) -> Json:
         """The template arguments for a mode, with a row's own."""
@@ -93,9 +88,7 @@ class Prober:
 
     def render(self, messages: list[Message], prompt: bool, args: Json | None = None) -> str:
         converted = [self.template.message(message) for message in messages]
-        return self.template.render(
-            converted, self.tools_for(messages), self._args if args is None else args, prompt
-        )
+        return self.template.render(converted, self.tools_for(messages), self._args if args is None else args, prompt)
 
     def tools_for(self, messages: list[Message]) -> list[Json] | None:
         """Some templates write calls only when there are tools."""
@@ -154,9 +147,7 @@ class Prober:
         for switch in _SWITCHES:
             others = {name: value for name, value in self._args.items() if name != switch.name}
             default = self._try([QUESTION], True, others)
-            on, off = (
-                self._try([QUESTION], True, {**others, switch.name: v}) for v in (switch.on, switch.off)
-            )
+            on, off = (self._try([QUESTION], True, {**others, switch.name: v}) for v in (switch.on, switch.off))
             # An unknown effort is printed as given (gpt-oss) or taken for the default (GLM). So "none"
             # is a mode only where the template prints it by default.
             known = switch.name != "reasoning_effort" or (off == default and switch.off in off)
@@ -191,8 +182,6 @@ class Prober:
         if known:
             return known[-1]
         # A token that also separates two calls is their closing bracket, and cannot stop the model.
-        twice = self._try([QUESTION, replace(CALL, tool_calls=marked_calls(2))]).partition(QUESTION.content)[
-            2
-        ]
+        twice = self._try([QUESTION, replace(CALL, tool_calls=marked_calls(2))]).partition(QUESTION.content)[2]
         last = tokens[-1] if tokens and ending.rstrip().endswith(tokens[-1]) else None
         return last if last and twice.count(last) < 2 else None

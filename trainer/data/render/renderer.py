@@ -63,9 +63,7 @@ class Renderer:
             return []
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
         if eos is None and not self._eos_ids:
-            raise UserError(
-                "The model has no end-of-text token to end documents with. Set its tokenizer's eos_token."
-            )
+            raise UserError("The model has no end-of-text token to end documents with. Set its tokenizer's eos_token.")
         start = [bos] if self._tokenizer.encode("a")[:1] == [bos] else []
         end = [self._eos_ids[0] if eos is None else eos]
         for text in texts:

@@ -51,9 +51,7 @@ class Replies:
 
         Markers make this exact: a real turn's dropped "4" may well appear elsewhere in its target.
         """
-        probe = Message(
-            "assistant", ANSWER.content * speaks, marker("reasoning") * reasons, marked_calls(calls)
-        )
+        probe = Message("assistant", ANSWER.content * speaks, marker("reasoning") * reasons, marked_calls(calls))
         carriers: list[Carrier] = ["field"]
         if reasons and speaks and not calls:
             carriers += ["inline", "written"]
@@ -75,17 +73,13 @@ class Replies:
 
     def _stub(self, tools: list[Json] | None, args: Json, thinking: bool) -> Prompt:
         messages = [self._template.message(QUESTION)]
-        return Prompt(
-            self._template.render(messages, tools, args, prompt=True), messages, tools, args, thinking
-        )
+        return Prompt(self._template.render(messages, tools, args, prompt=True), messages, tools, args, thinking)
 
     def _write(self, prompt: Prompt, message: Message, carrier: Carrier) -> tuple[str, str]:
         text = self._continuation(prompt, message, carrier)
         if text is None and prompt.text.endswith(self._prober.generation_prompt(prompt.thinking)):
             # The template rewrites history once a reply follows it. A stub has no history to rewrite.
-            text = self._continuation(
-                self._stub(prompt.tools, prompt.args, prompt.thinking), message, carrier
-            )
+            text = self._continuation(self._stub(prompt.tools, prompt.args, prompt.thinking), message, carrier)
         if text is None:
             raise BadRow("what the chat template writes for it does not continue its own generation prompt")
         _check_survival(message, text)
@@ -95,9 +89,7 @@ class Replies:
         """What the template writes after the prompt, or None if the finished turn does not begin with it."""
         shown = message
         if carrier != "field":
-            shown = replace(
-                message, reasoning="", content=inline(message) if carrier == "inline" else message.content
-            )
+            shown = replace(message, reasoning="", content=inline(message) if carrier == "inline" else message.content)
         messages = [*prompt.messages, self._template.message(shown)]
         finished = self._template.render(messages, prompt.tools, prompt.args, prompt=False)
         if finished.startswith(prompt.text):

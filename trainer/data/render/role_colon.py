@@ -50,9 +50,7 @@ class RoleColon:
             reply = f" {inline(chat.messages[index])}\n\n"
             for stop in (_STOP, self._eos):
                 if stop and stop in reply:
-                    raise BadRow(
-                        f"message {index + 1} holds {stop!r}, which would stop the model early; remove it"
-                    )
+                    raise BadRow(f"message {index + 1} holds {stop!r}, which would stop the model early; remove it")
             header = len(self._start) + 2 * index
             yield Draft(texts[: header + 1], [reply, _MARKER], [], thinking, seen)
             if self._options.train_on == "all":

@@ -36,9 +36,7 @@ class Template:
             ) from None
         readable = self.names.difference(RESERVED_ARGS)
         for name in options.template_args.keys() - readable:
-            raise UserError(
-                f"data.template_args: the chat template takes no '{name}'. {suggest(name, readable)}"
-            )
+            raise UserError(f"data.template_args: the chat template takes no '{name}'. {suggest(name, readable)}")
         today = datetime.datetime.fromisoformat(options.date)
         self._variables = {
             **environment.globals,
@@ -54,9 +52,7 @@ class Template:
         variables = {**self._variables, **args, "messages": messages, "tools": tools}
         variables["add_generation_prompt"] = prompt
         try:
-            return "".join(
-                self._compiled.root_render_func(self._compiled.new_context(variables, shared=True))
-            )
+            return "".join(self._compiled.root_render_func(self._compiled.new_context(variables, shared=True)))
         except Exception as error:  # a template is a program, and can fail in any way
             raise Refusal(f"the chat template says: {str(error)[:200]!r}") from None
 
@@ -67,9 +63,7 @@ class Template:
         if message.reasoning:
             result |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
         for call in message.tool_calls:
-            arguments = (
-                json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
-            )
+            arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
             entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
             result.setdefault("tool_calls", []).append({"id": call.id, **entry} if call.id else entry)
         return result
@@ -77,9 +71,7 @@ class Template:
 
 def with_defaults(source: str, args: Json) -> str:
     """A template that uses `args` wherever its caller gives no other value."""
-    lines = [
-        f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n" for name, value in args.items()
-    ]
+    lines = [f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n" for name, value in args.items()]
     return "".join(lines) + source
 
 

@@ -57,9 +57,7 @@ class Templated:
                 prompt = self._prompt(chat, messages[:index], thinking)
             except BadRow as error:
                 roles = ", ".join(dict.fromkeys(map(_describe, chat.messages[:index])))
-                raise BadRow(
-                    f"the messages before message {index + 1} ({roles}): {error}; {_REMEDY}"
-                ) from None
+                raise BadRow(f"the messages before message {index + 1} ({roles}): {error}; {_REMEDY}") from None
             target, stop = self._target(prompt, chat.messages[index], index)
             seen = self._seen(chat, prompt, previous) if everything else []
             yield Draft([prompt.text], [target], [self._ids[stop]], thinking, seen)
@@ -75,23 +73,17 @@ class Templated:
         if switch is None or switch.name not in args:
             return otherwise
         if (value := args[switch.name]) not in (switch.on, switch.off):
-            raise BadRow(
-                f"the template argument {switch.name} is {value!r}; use {switch.on!r} or {switch.off!r}"
-            )
+            raise BadRow(f"the template argument {switch.name} is {value!r}; use {switch.on!r} or {switch.off!r}")
         return value == switch.on
 
     def _prompt(self, chat: Chat, messages: list[Json], thinking: bool, generate: bool = True) -> Prompt:
         args = self._prober.args(thinking, chat.template_args)
-        return Prompt(
-            self._template.render(messages, chat.tools, args, generate), messages, chat.tools, args, thinking
-        )
+        return Prompt(self._template.render(messages, chat.tools, args, generate), messages, chat.tools, args, thinking)
 
     def _target(self, prompt: Prompt, message: Message, index: int) -> tuple[str, str]:
         for text in (message.content, message.reasoning, *map(repr, message.tool_calls)):
             if stop := self._any_stop.search(text):
-                raise BadRow(
-                    f"message {index + 1} holds {stop[0]}, which would stop the model early; remove it"
-                )
+                raise BadRow(f"message {index + 1} holds {stop[0]}, which would stop the model early; remove it")
         try:
             return self._replies.target(prompt, message)
         except BadRow as error:
@@ -136,15 +128,11 @@ class Templated:
         for index, (role, speaks, count) in enumerate(outline):
             answered = next(calls, None) if role == "tool" else None
             extra = {"tool_call_id": answered.id, "name": answered.name} if answered else {}
-            message = Message(
-                role, marker(index) * speaks, tool_calls=marked_calls(count, index), extra=extra
-            )
+            message = Message(role, marker(index) * speaks, tool_calls=marked_calls(count, index), extra=extra)
             messages.append(self._template.message(message))
             if role == "assistant":
                 calls = iter(message.tool_calls)
-                wanted |= {
-                    c.arguments["key"]: f"the tool_calls of message {index + 1}" for c in message.tool_calls
-                }
+                wanted |= {c.arguments["key"]: f"the tool_calls of message {index + 1}" for c in message.tool_calls}
             elif speaks:
                 wanted[marker(index)] = f"message {index + 1} ({role})"
         for turn in reversed(turns):
