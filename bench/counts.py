@@ -86,7 +86,8 @@ def flops_per_token(trained: float) -> Iterator[tuple[str, float]]:
     scorer = adapt(build_skeleton(shape_config("qwen3.5-9b"), torch.bfloat16), load_config()).to(meta)
     tokens = np.arange(TOKENS, dtype=np.int32)
     forest = build_forest([Example(tokens, np.arange(first, TOKENS), np.arange(first, TOKENS))], share=True)
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}  # not counted by default
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         scorer(DeviceForest(forest, meta, Kernels())).sum().backward()
     yield "Espalier", counter.get_total_flops() / TOKENS
     for name, recompute in [("plain", False), ("plain, recomputing", True)]:
