@@ -35,6 +35,10 @@ def test_stopped_in_the_second_epoch(job, run, unbroken):
         (3, "parallel=zero3 adapter=none"),
         (2, "parallel=zero2 adapter.dropout=0.3"),
         (1, "optim=adamw8bit adapter=none"),
+        (4, "parallel=hsdp parallel.shard_size=2 parallel.offload=optimizer"),
+        (2, "parallel=fsdp parallel.offload=all parallel.recompute=all parallel.offload_activations=on adapter=qlora"),
+        (2, "parallel=zero1 parallel.offload=optimizer adapter.embeddings=all"),
+        (2, "parallel=zero3 parallel.offload=all adapter.token_ids=[3,70]"),
     ],
 )
 def test_the_same_set_up_is_bit_identical_in_bf16(job, run, unbroken, ranks, settings):
