@@ -24,7 +24,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from bench.shapes import RandomWeights, shape_config
 from trainer.batch import Datum
 from trainer.config import load_config
-from trainer.kernels.head import CHUNK_LOGITS
+from trainer.kernels.head import BLOCK_LOGITS
 from trainer.kernels.layout import Kernels
 from trainer.learner import Learner
 from trainer.model.build import adapt
@@ -163,7 +163,7 @@ def host_reads(step: Step, tokens: np.ndarray) -> int:
 
 def main() -> None:
     torch._inductor.config.cpp.enable_kernel_profile = True
-    with stand_in_mixers(), patch.dict(CHUNK_LOGITS, meta=CHUNK_LOGITS["cuda"]):
+    with stand_in_mixers(), patch.dict(BLOCK_LOGITS, meta=BLOCK_LOGITS["cuda"]):
         for trained in (1.0, 0.5):
             for name, flops in flops_per_token(trained):
                 print(f"{name:<20} {trained:.0%} targets: {flops / 1e9:.1f} GFLOP a token")

@@ -29,7 +29,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from bench.shapes import save_shape
 from trainer.config import Config, load_config
 from trainer.distributed import World
-from trainer.kernels.head import CHUNK_LOGITS
+from trainer.kernels.head import BLOCK_LOGITS
 from trainer.learner import Learner
 from trainer.model.build import build_scorer, compute_dtype
 from trainer.objectives import cross_entropy
@@ -89,7 +89,7 @@ def _pretend_cluster(cluster: Cluster) -> Iterator[World]:
     try:
         with (
             mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(cluster.per_node)),
-            mock.patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
+            mock.patch.dict(BLOCK_LOGITS, cpu=BLOCK_LOGITS["cuda"]),
             mock.patch("torch.autograd.graph.save_on_cpu", _offload),
             mock.patch("trainer.engines.fsdp.init_device_mesh", unset_fake_temporarily()(init_device_mesh)),
             mock.patch("weakref.getweakrefs", lambda _: []),  # fake tensors have some, which swap_tensors refuses

@@ -110,8 +110,11 @@ def cross_entropy(data, logprobs):
 
 
 def error(got, expected):
-    """The worst relative error of any tensor. One whose gradient vanishes is measured against the others'."""
-    floor = 1e-2 * torch.stack([x.norm() for x in expected.values()]).median()
+    """The worst relative error of any tensor. One whose gradient vanishes is measured against the others'.
+
+    Its terms cancel, and fp32 leaves up to 2e-6 of a typical tensor's norm, on either side of the comparison.
+    """
+    floor = 5e-2 * torch.stack([x.norm() for x in expected.values()]).median()
     assert floor > 0
     return float(torch.stack([(got[name] - x).norm() / x.norm().clamp(floor) for name, x in expected.items()]).max())
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.kernels import attention, choose, head, recurrent, varlen
+from trainer.kernels import attention, choose, head, recurrent, tiling, varlen
 from trainer.kernels.layout import Kernels, Layout
 
 CPU = torch.device("cpu")
@@ -99,11 +99,56 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("mode", ["evaluation", "frozen", "trained"])
-def test_the_head_never_holds_more_than_a_chunk_of_logits(mode, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 64 * 500)
+def test_the_head_never_holds_more_than_a_block_of_logits(mode, monkeypatch):
+    monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", (64, 200))
     hidden, weight = torch.randn(1000, 8, requires_grad=True), torch.randn(500, 8, requires_grad=mode == "trained")
     with Largest() as largest, torch.set_grad_enabled(mode != "evaluation"):
         logprobs = head.target_logprobs(hidden, weight, None, head.Scoring(torch.randint(500, (1000,))))
         if mode != "evaluation":
             logprobs.sum().backward()
-    assert largest.elements == 64 * 500
+    assert largest.elements == 64 * 200
+
+
+@pytest.mark.parametrize("cap", [None, 5.0])
+@pytest.mark.parametrize("trained", ["nothing", "weight", "rows"])
+def test_the_head_is_exact_across_blocks(trained, cap, monkeypatch):
+    monkeypatch.setitem(head.BLOCK_LOGITS, "cpu", (24, 100))
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(50, 8, requires_grad=True), torch.randn(201, 8, requires_grad=trained == "weight")
+    ids, rows = (torch.tensor([200, 0, 100, 99]), torch.randn(4, 8, requires_grad=True))
+    labels, grad = torch.cat([ids, torch.randint(201, (46,))]), torch.randn(50)
+    inputs = [hidden, *{"nothing": [], "weight": [weight], "rows": [rows]}[trained]]
+    if trained != "rows":
+        ids = rows = None
+    logits = hidden @ (weight if rows is None else weight.index_copy(0, ids, rows)).T
+    expected = (logits if cap is None else cap * (logits / cap).tanh()).log_softmax(1)[range(50), labels]
+    got = head.target_logprobs(hidden, weight, rows, head.Scoring(labels, ids, cap))
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, inputs, grad)] for out in (got, expected)))
+
+
+def test_a_confident_target_keeps_its_gradient_in_bf16():
+    weight, hidden = torch.eye(4).bfloat16(), torch.tensor([[9.0, 0, 0, 0]], dtype=torch.bfloat16, requires_grad=True)
+    head.target_logprobs(hidden, weight, None, head.Scoring(torch.tensor([0]))).backward()
+    assert hidden.grad[0].tolist() == pytest.approx([3.7e-4, -1.23e-4, -1.23e-4, -1.23e-4], rel=0.01)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize(("spread", "offset"), [(1, 0), (1, 20), (6, 0)])
+def test_cpu_tiles_stay_precise_with_large_scores(spread, offset, window, monkeypatch):
+    """A shared offset puts every score near 400. A wide spread puts the best key far above the guess."""
+    monkeypatch.setattr(tiling, "BLOCK_PAIRS", 64 * 96)
+    parents = choose._small_forest(CPU)
+    torch.manual_seed(0)
+    q, k, v, grad = (torch.randn(len(parents), heads, 16) for heads in (4, 2, 2, 4))
+    q, k = spread * q, spread * k
+    q[..., :4], k[..., :4] = offset, offset
+
+    def run(kernel, dtype):
+        layout = Layout(parents, CPU, Kernels(kernel))
+        inputs = [x.bfloat16().to(dtype).requires_grad_() for x in (q, k, v)]
+        out = attention.attention(*inputs, layout.handle, 0.25, window)
+        dq, dk, dv = torch.autograd.grad(out, inputs, grad.to(dtype))
+        return out.detach(), dq[..., 4:], dk[..., 4:], dv
+
+    pairs = zip(run("cpu-tiles", torch.bfloat16), run("reference", torch.float32), strict=True)
+    assert max((got - exact).norm() / exact.norm() for got, exact in pairs) < 0.02

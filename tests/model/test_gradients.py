@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import plain, tiny
-from trainer.kernels import head, layout, varlen
+from trainer.kernels import head, layout, tiling, varlen
 from trainer.model.families import FAMILIES
 
 
@@ -78,7 +78,8 @@ def test_random_forests(pair, name, data, budget, fork_rows, kernel):
     learner.kernels = layout.Kernels(attention=kernel)
     with pytest.MonkeyPatch.context() as patch:  # small blocks, so that small forests span several
         patch.setitem(layout.FORK_ROWS, "cpu", fork_rows)
-        patch.setitem(head.CHUNK_LOGITS, "cpu", 1)
+        patch.setitem(head.BLOCK_LOGITS, "cpu", (24, 100))
+        patch.setattr(tiling, "BLOCK_PAIRS", 64 * 32)
         patch.setattr(varlen, "BLOCK", 16)
         plain.assert_exact(learner, reference, data)
 

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests import plain
 from trainer.config.schema import AdapterConfig, OptimConfig
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import whole
+from trainer.kernels import nf4
+from trainer.model.blocks import compile_rows
 from trainer.model.lora import LoraLinear
 
 
@@ -61,13 +64,37 @@ def test_8_bit_adamw_follows_adamw_and_restores_exactly(tiny_model):
     assert torch.equal(train("adamw8bit", range(5, 10), train("adamw8bit", range(5)))[0], small)
 
 
-def test_a_lora_update_below_bf16s_resolution_is_not_rounded_away():
+@pytest.mark.parametrize("way", ["plain", "compiled", "dropout", "nf4"])
+def test_a_lora_update_below_bf16s_resolution_is_not_rounded_away(way):
     torch.manual_seed(0)
-    layer = LoraLinear(torch.nn.Linear(64, 256, bias=False), "plain", AdapterConfig(rank=1, alpha=1)).bfloat16()
-    layer.weight.data.uniform_(0.9 / 64, 1.1 / 64)
+    config = AdapterConfig(rank=1, alpha=1, dropout=0.1 * (way == "dropout"))
+    base = torch.nn.Linear(64, 256, bias=False, dtype=torch.bfloat16).requires_grad_(False)
+    weight = base.weight.uniform_(0.9 / 64, 1.1 / 64).flatten()
+    layer = LoraLinear(base, "nf4" if way == "nf4" else "plain", config)
+    if way == "nf4":
+        layer.weight.view(-1).copy_(nf4.read_codes(lambda start, stop: weight[start:stop], 0, len(weight) // 2))
+        layer.weight_scales.copy_(nf4.read_scales(lambda start, stop: weight[start:stop], 0, len(weight) // 64))
     layer.lora_A.data.fill_(1 / 64)
+    run = compile_rows(layer.forward) if way == "compiled" else layer
     x, means = 1.5 + 0.1 * torch.randn(512, 64).bfloat16(), []
     for value in (0, 2**-10):  # outputs near 1.5 lie 2**-7 apart
         layer.lora_B.data.fill_(value)
-        means.append(layer(x).double().mean().item())
+        means.append(run(x).double().mean().item())
     assert means[1] - means[0] == pytest.approx(1.5 * 2**-10, rel=0.05)
+
+
+def test_lora_dropout_has_pefts_gradient():
+    layer = LoraLinear(
+        torch.nn.Linear(8, 6).requires_grad_(False), "plain", AdapterConfig(rank=2, alpha=6, dropout=0.5)
+    )
+    inputs = [torch.randn(5, 8, requires_grad=True), *map(torch.nn.init.normal_, (layer.lora_A, layer.lora_B))]
+
+    def formula(x):
+        return F.linear(x, layer.weight, layer.bias) + 3 * F.dropout(x, 0.5) @ layer.lora_A.T @ layer.lora_B.T
+
+    def results(function):
+        torch.manual_seed(0)
+        out = function(inputs[0])
+        return out, *torch.autograd.grad(out.square().sum(), inputs)
+
+    torch.testing.assert_close(results(layer), results(formula), rtol=1e-4, atol=1e-3)

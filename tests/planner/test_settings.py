@@ -87,7 +87,7 @@ def test_a_cpu_gets_a_modest_budget():
     cpu = model("plan.gpu=cpu")
     cpu.cluster = replace(cpu.cluster, gpu=replace(cpu.cluster.gpu, memory_bytes=2**40))
     assert choose(cpu, replace(SHORT, longest=700)) == Settings("ddp", CPU_TOKENS, 0, False)
-    assert choose(cpu, AGENT).tokens == 2 * AGENT.longest
+    assert choose(cpu, AGENT).tokens == 1.5 * AGENT.longest
 
 
 def test_sharing_is_measured_where_it_is_densest():

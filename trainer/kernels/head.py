@@ -1,33 +1,39 @@
-"""Target log-probabilities from hidden states, a chunk of logits at a time."""
+"""Target log-probabilities from hidden states, a block of logits at a time.
 
-from collections.abc import Callable, Iterator
+A target's gradient by its hidden state is one vector, which the forward pass can already produce. So a frozen head
+takes two products. A trained one forms its logits again, once each target's own weight is known.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**24}  # logits held at a time
-Softmax = Callable[[Tensor, Tensor, float | None, bool], tuple[Tensor, Tensor | None]]
+from trainer.kernels.summing import Sum
+
+BLOCK_LOGITS = {"cuda": (4096, 32768), "cpu": (2048, 2048)}  # targets and words; a CPU's block stays in its cache
+Exponentials = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor, Tensor]]
 
 
-def chunk_rows(vocabulary: int, device: str) -> int:
-    return max(64, CHUNK_LOGITS[device] // vocabulary // 64 * 64)
+def exponentials(logits: Tensor, floor: Tensor, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    """logits: [targets, words]. floor: [targets].
+
+    Returns exp(score - top) times the cap's slope; top, the highest score or the floor; and exp(score - top) summed.
+    """
+    scores = _capped(logits.float(), cap)
+    top = torch.maximum(scores.amax(1), floor)
+    weights = (scores - top[:, None]).exp_()
+    return _by_logits(weights, scores, cap).to(logits.dtype), top, weights.sum(1)
 
 
-def label_softmax(logits: Tensor, labels: Tensor, cap: float | None, slope: bool) -> tuple[Tensor, Tensor | None]:
-    """The labels' log-probabilities, [rows], and if asked their gradient by the logits, [rows, vocabulary]."""
-    scores = logits.float() if cap is None else torch.tanh(logits.float() / cap) * cap
-    total, at = scores.logsumexp(-1, keepdim=True), labels[:, None]
-    chosen = scores.gather(1, at)
-    if not slope:
-        return (chosen - total)[:, 0], None
+def _capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else torch.tanh(logits / cap) * cap
 
-    def by_logits(by_scores: Tensor, scores: Tensor) -> Tensor:
-        return (by_scores if cap is None else by_scores * (1 - (scores / cap).square())).to(logits.dtype)
 
-    gradient = by_logits((scores - total).exp_().neg_(), scores)
-    return (chosen - total)[:, 0], gradient.scatter_(1, at, by_logits(-(chosen - total).expm1(), chosen))
+def _by_logits(by_scores: Tensor, scores: Tensor, cap: float | None) -> Tensor:
+    return by_scores if cap is None else by_scores * (1 - (scores / cap).square())
 
 
 @dataclass(frozen=True)
@@ -35,66 +41,93 @@ class Scoring:
     labels: Tensor  # [targets]
     row_ids: Tensor | None = None  # [tokens], the rows of the weight that trained rows replace
     cap: float | None = None
-    softmax: Softmax = label_softmax
-
-    def chunks(
-        self, hidden: Tensor, weight: Tensor, rows: Tensor | None, slope: bool
-    ) -> Iterator[tuple[slice, Tensor, Any]]:
-        size = chunk_rows(len(weight), hidden.device.type)
-        for start in range(0, len(hidden), size):
-            part = slice(start, start + size)
-            logits = hidden[part] @ weight.T
-            if rows is not None:
-                logits[:, self.row_ids] = hidden[part] @ rows.T
-            yield part, *self.softmax(logits, self.labels[part], self.cap, slope)
+    exponentials: Exponentials = exponentials
 
 
 def target_logprobs(hidden: Tensor, weight: Tensor, rows: Tensor | None, scoring: Scoring) -> Tensor:
     """hidden: [targets, width]. weight: [vocabulary, width]. rows: [tokens, width]. Returns [targets], in fp32."""
-    if not torch.is_grad_enabled():
-        return torch.cat([picked for _, picked, _ in scoring.chunks(hidden, weight, rows, False)])
-    if weight.requires_grad:
-        return _TrainedHead.apply(hidden, weight, scoring)
-    return _FrozenHead.apply(hidden, weight, rows, scoring)
+    return _Head.apply(hidden, weight, rows, scoring, torch.is_grad_enabled())
 
 
-class _FrozenHead(torch.autograd.Function):
-    """Two products: a target's gradient is one vector, which the forward chunk can already produce."""
-
+class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor | None, scoring: Scoring) -> Tensor:
-        out, direction = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
-        row_slopes = []
-        for part, picked, slope in scoring.chunks(hidden, weight, rows, True):
-            out[part] = picked
-            torch.mm(slope, weight, out=direction[part])
-            if rows is not None:
-                row_slopes.append(slope[:, scoring.row_ids])
-                direction[part].addmm_(row_slopes[-1], rows - weight[scoring.row_ids])
-        ctx.save_for_backward(direction, *([torch.cat(row_slopes), hidden] if row_slopes else []))
-        return out
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor | None, scoring: Scoring, train: bool) -> Tensor:
+        height, _ = BLOCK_LOGITS[hidden.device.type]
+        parts = zip(hidden.split(height), scoring.labels.split(height), strict=True)
+        scored = [_score(part, labels, weight, rows, scoring, train) for part, labels in parts]
+        logprobs, *kept = map(torch.cat, zip(*scored, strict=True))
+        if train:
+            trained = weight if weight.requires_grad else rows
+            ctx.save_for_backward(*kept, *(() if trained is None else (hidden, trained)))
+            ctx.scoring = scoring
+        return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        direction, *for_rows = ctx.saved_tensors
-        by_rows = (grad[:, None] * for_rows[0]).to(direction.dtype).T @ for_rows[1] if for_rows else None
-        return (grad[:, None] * direction).to(direction.dtype), None, by_rows, None
+        direction, total, own, *for_weight = ctx.saved_tensors
+        by_hidden = (grad[:, None] * direction).to(direction.dtype)
+        if not for_weight:
+            return by_hidden, None, None, None, None
+        (hidden, trained), scoring = for_weight, ctx.scoring
+        labels = scoring.labels if scoring.row_ids is None else _find(scoring.labels, scoring.row_ids)
+        weighted, by_trained = (-grad[:, None] * hidden).to(hidden.dtype), torch.empty_like(trained)
+        height, words = BLOCK_LOGITS[hidden.device.type]
+        for start in range(0, len(trained), words):
+            slab, summed = trained[start : start + words], Sum()
+            for at in (slice(first, first + height) for first in range(0, len(hidden), height)):
+                slopes, _, _ = scoring.exponentials(hidden[at] @ slab.T, total[at].clone(), scoring.cap)
+                summed.add(_put(slopes, labels[at] - start, -own[at]).T @ weighted[at])
+            by_trained[start : start + words] = summed.value
+        return by_hidden, *((by_trained, None) if scoring.row_ids is None else (None, by_trained)), None, None
 
 
-class _TrainedHead(torch.autograd.Function):
-    """The weight's gradient needs each target's own weight, so the backward pass forms the logits again."""
+def _score(
+    hidden: Tensor, labels: Tensor, weight: Tensor, rows: Tensor | None, scoring: Scoring, train: bool
+) -> tuple[Tensor, ...]:
+    """Log-probabilities. To train also: their gradient by `hidden`, the log-sum, and their slope by the label."""
+    _, words = BLOCK_LOGITS[hidden.device.type]
+    chosen, total = hidden.new_zeros(len(hidden)), hidden.new_zeros(len(hidden), dtype=torch.float32)
+    top = torch.full_like(total, -torch.inf)
+    others = torch.zeros_like(hidden, dtype=torch.float32) if train else None
+    for start in range(0, len(weight), words):
+        slab, places = weight[start : start + words], labels - start
+        if rows is not None and scoring.row_ids is not None:
+            slab = _replace(slab, scoring.row_ids - start, rows)
+        logits = hidden @ slab.T
+        chosen = torch.where(places >= 0, logits.gather(1, places.clamp(0, len(slab) - 1)[:, None])[:, 0], chosen)
+        weights, higher, more = scoring.exponentials(logits, top, scoring.cap)
+        fading, top = (top - higher).exp_(), higher
+        total = more.addcmul_(total, fading)
+        if others is not None:  # without the label: in bf16, a probability near 1 would cancel to nothing
+            others.mul_(fading[:, None]).add_(_put(weights, places, 0.0) @ slab)
+        del logits, weights
 
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, scoring: Scoring) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        ctx.scoring = scoring
-        return target_logprobs(hidden, weight, None, scoring)
+    score = _capped(chosen.float(), scoring.cap)
+    logprobs = score - top - total.log()
+    if others is None:
+        return (logprobs,)
+    own, label_rows = _by_logits(-logprobs.expm1(), score, scoring.cap), weight[labels]
+    if rows is not None and scoring.row_ids is not None:
+        found = _find(labels, scoring.row_ids)
+        label_rows = torch.where(found[:, None] >= 0, rows[found], label_rows)
+    direction = others.div_(-total[:, None]).addcmul_(own[:, None], label_rows).to(hidden.dtype)
+    return logprobs, direction, top + total.log(), own
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensors
-        by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        for part, _, slope in ctx.scoring.chunks(hidden, weight, None, True):
-            by_hidden[part] = grad[part, None] * (slope @ weight)
-            by_weight += slope.T @ (grad[part, None] * hidden[part]).to(hidden.dtype)
-        return by_hidden, by_weight.to(weight.dtype), None
+
+def _put(block: Tensor, places: Tensor, values: Tensor | float) -> Tensor:
+    """Write each row's value at its place, in the rows where that is inside the block."""
+    at = places.clamp(0, block.shape[1] - 1)
+    new = torch.where(at == places, values, block.gather(1, at[:, None])[:, 0])
+    return block.scatter_(1, at[:, None], new.to(block.dtype)[:, None])
+
+
+def _replace(slab: Tensor, places: Tensor, rows: Tensor) -> Tensor:
+    """A copy with `rows` at their places. Those outside land in a spare row, so the host need not know which."""
+    inside = (places >= 0) & (places < len(slab))
+    return torch.cat([slab, slab[:1]]).index_copy_(0, torch.where(inside, places, len(slab)), rows)[:-1]
+
+
+def _find(labels: Tensor, ids: Tensor) -> Tensor:
+    """Each label's index among `ids`, or -1."""
+    matches, index = (labels[:, None] == ids).max(1)
+    return torch.where(matches, index, -1)

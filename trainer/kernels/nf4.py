@@ -28,29 +28,33 @@ def read_scales(original: Reader, start: int, stop: int) -> Tensor:
 
 
 @torch.library.custom_op("espalier::nf4_product", mutates_args=())
-def nf4_product(x: Tensor, codes: Tensor, scales: Tensor, transpose: bool) -> Tensor:
-    """x @ weight, or x @ weight.T. An operator, so that nothing keeps the dequantized weight for later."""
+def nf4_product(x: Tensor, codes: Tensor, scales: Tensor, transpose: bool, start: Tensor | None) -> Tensor:
+    """start + x @ weight, or weight.T, rounded once. An operator, so that nothing keeps the dequantized weight."""
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     other = len(codes) * BLOCK // x.shape[1]
     shape = torch.Size((other, x.shape[1]) if transpose else (x.shape[1], other))
     state = QuantState(scales.float(), shape, blocksize=BLOCK, quant_type="nf4", dtype=x.dtype)
     weight = dequantize_4bit(codes.view(-1, 1), state).view(shape)
-    return x @ (weight.T if transpose else weight)
+    weight = weight.T if transpose else weight
+    return x @ weight if start is None else torch.addmm(start, x, weight)
 
 
 @nf4_product.register_fake
-def _(x: Tensor, codes: Tensor, scales: Tensor, transpose: bool) -> Tensor:
+def _(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], codes.shape[0] * BLOCK // x.shape[1])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, codes, scales, ctx.transpose = inputs
+    _, codes, scales, ctx.transpose, start = inputs
+    ctx.start_shape = None if start is None else start.shape
     ctx.save_for_backward(codes, scales)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return nf4_product(grad, *ctx.saved_tensors, not ctx.transpose), None, None, None
+    codes, scales = ctx.saved_tensors
+    by_start = None if ctx.start_shape is None else grad.sum_to_size(ctx.start_shape)
+    return nf4_product(grad, codes, scales, not ctx.transpose, None), None, None, None, by_start
 
 
 nf4_product.register_autograd(_differentiate, setup_context=_save)

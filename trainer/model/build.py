@@ -8,7 +8,7 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.kernels.nf4 import read_codes, read_scales
 from trainer.model.embeddings import train_embeddings
-from trainer.model.lora import LoraLinear, initial_lora, lora_targets
+from trainer.model.lora import LoraLinear, initial_lora, join_siblings, lora_targets
 from trainer.model.projection import Form, Projection, find_linears
 from trainer.model.scorer import Scorer
 from trainer.model.skeleton import build_skeleton, read_text_config
@@ -31,6 +31,8 @@ def adapt(lm: torch.nn.Module, config: Config) -> Scorer:
     for name, linear in linears.items():
         if name in adapted or form != "plain":
             lm.set_submodule(name, LoraLinear(linear, form, adapter) if name in adapted else Projection(linear, form))
+    if not scorer.unpacked:
+        join_siblings(scorer.runner.blocks)
     return scorer
 
 

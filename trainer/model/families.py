@@ -20,6 +20,8 @@ FAMILIES: dict[str, Callable[[nn.Module], None] | None] = {
     "qwen3_5_text": swap_delta_nets,
     "gemma3_text": None,
 }
+# In all of these, the projections of these names take their parent's input as it is.
+READS_INPUT = "q_proj k_proj v_proj gate_proj up_proj in_proj_qkv in_proj_z in_proj_b in_proj_a".split()  # noqa: SIM905
 
 
 def why_unpacked(config: Any) -> str | None:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from trainer.config.schema import AdapterConfig
 from trainer.errors import UserError, suggest
+from trainer.kernels.lora import FusedLora
+from trainer.model.families import READS_INPUT
 from trainer.model.projection import Form, Projection, find_linears
 
 
@@ -22,15 +24,41 @@ class LoraLinear(Projection):
         self.lora_A = nn.Parameter(base.weight.new_empty(config.rank, self.in_features))
         self.lora_B = nn.Parameter(base.weight.new_empty(self.out_features, config.rank))
         self.scale, self.dropout = config.alpha / config.rank, config.dropout
+        self.ready: Tensor | None = None  # the output, once it was computed together with its siblings'
 
     def project(self, rows: Tensor) -> Tensor:
-        low = F.linear(F.dropout(rows, self.dropout, self.training) if self.dropout else rows, self.lora_A)
-        update = F.linear(low * self.scale, self.lora_B)
-        if self.form != "plain" or torch.compiler.is_compiling():  # the compiler fuses the sum into what reads it
-            return super().project(rows) + update
-        # Summed in the product's fp32 accumulator. Added to its bf16 result, a small update would be rounded away.
-        update = update if self.bias is None else update + self.bias
-        return update.addmm_(rows, self.weight if self.transposed else self.weight.T)
+        if self.ready is not None:
+            out, self.ready = self.ready, None
+            return out
+        dropped = F.dropout(rows, self.dropout) if self.dropout and self.training else None
+        if self.form == "plain":
+            return _fused([self], rows, dropped)[0]
+        low = F.linear(rows if dropped is None else dropped, self.lora_A)
+        return self.quantized(rows, F.linear(low * self.scale, self.lora_B, self.bias))
+
+
+def _fused(layers: list[LoraLinear], rows: Tensor, dropped: Tensor | None = None) -> tuple[Tensor, ...]:
+    parts = [(each.matrix, each.bias, each.lora_A, each.lora_B) for each in layers]
+    return FusedLora.apply(rows, dropped, layers[0].scale, *(part for layer in parts for part in layer))
+
+
+def join_siblings(blocks: list[nn.Module]) -> None:
+    """In a packed family, have the projections of a mixer's or an MLP's input computed in one step."""
+    for module in (module for block in blocks for module in block.children()):
+        if len(_siblings(module)) > 1:
+            module.register_forward_pre_hook(_project_input, with_kwargs=True)
+
+
+def _siblings(parent: nn.Module) -> list[LoraLinear]:
+    """With dropout, each one reads an input of its own."""
+    layers = [getattr(parent, name, None) for name in READS_INPUT]
+    return [each for each in layers if isinstance(each, LoraLinear) and each.form == "plain" and not each.dropout]
+
+
+def _project_input(parent: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+    layers, x = _siblings(parent), args[0] if args else kwargs["hidden_states"]
+    for layer, out in zip(layers, _fused(layers, x.flatten(0, -2)), strict=True):
+        layer.ready = out
 
 
 def lora_targets(linears: Collection[str], targets: list[str] | None) -> set[str]:

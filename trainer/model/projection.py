@@ -39,13 +39,18 @@ class Projection(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.project(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
 
+    @property
+    def matrix(self) -> Tensor:
+        """[out, in], unless it is kept in NF4."""
+        return self.weight.T if self.transposed else self.weight
+
     def project(self, rows: Tensor) -> Tensor:
         """[rows, in] -> [rows, out]"""
-        weight = self.weight.T if self.transposed else self.weight
-        if self.form == "plain":
-            return F.linear(rows, weight, self.bias)
+        return F.linear(rows, self.matrix, self.bias) if self.form == "plain" else self.quantized(rows, self.bias)
+
+    def quantized(self, rows: Tensor, start: Tensor | None) -> Tensor:
+        """The NF4 or FP8 product, plus `start`."""
         if self.form == "nf4":
-            out = nf4.nf4_product(rows, self.weight, self.weight_scales, not self.transposed)
-        else:
-            out = fp8.Fp8Linear.apply(rows, weight)
-        return out if self.bias is None else out + self.bias
+            return nf4.nf4_product(rows, self.weight, self.weight_scales, not self.transposed, start)
+        out = fp8.Fp8Linear.apply(rows, self.matrix)
+        return out if start is None else out + start

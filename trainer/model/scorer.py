@@ -4,9 +4,10 @@ import inspect
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.kernels.head import Scoring, Softmax, label_softmax, target_logprobs
+from trainer.kernels.head import Exponentials, Scoring, exponentials, target_logprobs
 from trainer.kernels.layout import Kernels, Layout, upload
 from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
 from trainer.model.families import FAMILIES, why_unpacked
@@ -30,25 +31,27 @@ class Head(nn.Module):
     def __init__(self, weight: nn.Parameter, cap: float | None) -> None:
         super().__init__()
         self.weight, self.cap = weight, cap
-        self.softmax: Softmax = label_softmax
+        self.exponentials: Exponentials = exponentials
         self.token_ids: Tensor | None  # [tokens], whose rows of the weight `token_rows` replaces
         self.token_rows: nn.Parameter | None
         self.register_buffer("token_ids", None, persistent=False)
         self.register_parameter("token_rows", None)
 
     def compile_softmax(self) -> None:
-        compiled = compile_rows(label_softmax)
+        compiled = compile_rows(exponentials)
 
-        def softmax(logits: Tensor, labels: Tensor, cap: float | None, slope: bool) -> tuple[Tensor, Tensor | None]:
-            mark_rows(0, logits, labels)
-            return (compiled if len(labels) > 1 else label_softmax)(logits, labels, cap, slope)
+        def marked(logits: Tensor, floor: Tensor, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
+            if 1 in logits.shape:
+                return exponentials(logits, floor, cap)
+            mark_rows(0, logits, floor)
+            mark_rows(1, logits)
+            return compiled(logits, floor, cap)
 
-        self.softmax = softmax
+        self.exponentials = marked
 
     def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return target_logprobs(
-            hidden, self.weight, self.token_rows, Scoring(labels, self.token_ids, self.cap, self.softmax)
-        )
+        scoring = Scoring(labels, self.token_ids, self.cap, self.exponentials)
+        return target_logprobs(hidden, self.weight, self.token_rows, scoring)
 
 
 class Scorer(nn.Module):
@@ -92,4 +95,4 @@ class Scorer(nn.Module):
             logits = self.lm(input_ids=sample.tokens[None], use_cache=False, logits_to_keep=sample.nodes).logits[0]
         else:
             logits = self.lm(input_ids=sample.tokens[None], use_cache=False).logits[0, sample.nodes]
-        return label_softmax(logits, sample.labels, None, False)[0]
+        return -F.cross_entropy(logits.float(), sample.labels, reduction="none")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.kernels.head import label_softmax
+from trainer.kernels.head import exponentials
 from trainer.model.scorer import Scorer
 from trainer.model.work import mixer_shapes, training_flops
 from trainer.planner.trace import TOKENS, Moment, Size, Trace, trace
@@ -73,8 +73,8 @@ class Anatomy:
         self.traces = [traces[kind] for kind in kinds]
         self.last = measure(lm.model.norm)
 
-        labels, columns = empty(TOKENS, dtype=torch.int64), 4096
-        softmax = trace(lambda x: label_softmax(x, labels, lm.lm_head.cap, True)[0], empty(TOKENS, columns))
+        floor, columns = empty(TOKENS, dtype=torch.float32), 4096
+        softmax = trace(lambda x: exponentials(x, floor, lm.lm_head.cap)[1], empty(TOKENS, columns))
         self.bytes_per_logit = max(moment.live.token for moment in softmax.moments) / columns
 
 

@@ -5,7 +5,7 @@ from functools import cache, partial
 from math import ceil
 
 from trainer.config import Config
-from trainer.kernels.head import chunk_rows
+from trainer.kernels.head import BLOCK_LOGITS
 from trainer.kernels.layout import FORK_ROWS
 from trainer.planner.anatomy import Anatomy, Weights
 from trainer.planner.cluster import Cluster
@@ -129,16 +129,14 @@ class MemoryModel:
         anatomy = self.anatomy
         if anatomy.unpacked:
             return [(anatomy.last.moments[0].live.at(load.tokens), table * anatomy.trains_head, 0)]
-        rows = min(load.tokens, chunk_rows(anatomy.vocabulary, self.cluster.device))
-        logits = rows * anatomy.vocabulary
-        last_slope = logits * anatomy.itemsize * (load.tokens > rows)
-        around = anatomy.last.kept.at(load.tokens) + 3 * hidden
-        total = 4 * table / anatomy.itemsize * anatomy.trains_head  # the weight's gradient, summed in fp32
-        cast = total * (self.workspace and self.cluster.device == "cpu" and anatomy.itemsize < 4)
-        return [
-            (around + logits * anatomy.bytes_per_logit + last_slope, total, 0),
-            (around + 2 * logits * anatomy.itemsize, total + table * anatomy.trains_head, cast),
-        ]
+        height, words = BLOCK_LOGITS[self.cluster.device]
+        rows, words = min(load.tokens, height), min(anatomy.vocabulary, words)
+        block, around = rows * words * anatomy.bytes_per_logit, anatomy.last.kept.at(load.tokens) + 3 * hidden
+        phases = [(around + block + 4 * rows * anatomy.width, 0.0, 0.0)]
+        if anatomy.trains_head:
+            summed = words * anatomy.width * (anatomy.itemsize + 4 * (load.tokens > rows))
+            phases.append((around + hidden + block, table + summed, 0))
+        return phases
 
     def host_bytes(self, settings: Settings, workload: Workload) -> float:
         """What a rank has offloaded."""

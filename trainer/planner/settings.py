@@ -16,7 +16,8 @@ from trainer.planner.workload import Workload
 
 log = logging.getLogger(__name__)
 
-CPU_TOKENS = 2048  # a CPU's budget: a larger one gains it no speed and costs memory
+CPU_TOKENS = 2048  # a CPU's budget: a larger one gains it little speed and costs memory
+CPU_SAMPLES = 1.5  # the same goes for a budget of more than so many of the longest sample
 GPU_TOKENS = 4096  # below this a GPU's matrix products lose speed, so blocks are recomputed instead
 ROOMY_GPU_TOKENS = 16384  # above this only shared prefixes gain
 PREFIXES = 8  # a budget of so many shared prefixes repeats little of them
@@ -85,7 +86,7 @@ def budget_tiers(model: MemoryModel, workload: Workload) -> list[list[int]]:
     pair = 2 * workload.longest * (model.config.objective.name == "dpo")  # a pair that is split takes two passes
     if model.cluster.device == "cpu":
         least = max(workload.longest, CPU_TOKENS)
-        most = min(max(pair, PREFIXES * workload.prefix), 2 * workload.longest)
+        most = max(pair, min(PREFIXES * workload.prefix, CPU_SAMPLES * workload.longest))
     else:
         least = max(workload.longest, GPU_TOKENS)
         share = 1.25 * step_tokens(model, workload) / model.cluster.ranks  # a larger budget would stay empty

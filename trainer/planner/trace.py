@@ -55,7 +55,7 @@ class _Meter(TorchDispatchMode):
             if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in given:
                 self._watch(tensor.untyped_storage())
         moment = Moment(Size(*self.sizes), self.gradients)
-        if func.namespace == "espalier":
+        if func.namespace == "espalier" and func._opname != "sum_of_products":
             moment = moment._replace(operator=func._opname, operand=args[1].numel() if len(given) > 2 else 0)
         self.moments.add(moment)
         return result

@@ -5,7 +5,7 @@ The mixers' backward passes need more than their forward passes, at a time when 
 
 from dataclasses import dataclass
 
-from trainer.kernels import recurrent, varlen
+from trainer.kernels import recurrent, tiling, varlen
 from trainer.kernels.choose import AttentionShape, DeltaShape
 
 FLA_CHUNK = 64
@@ -27,13 +27,14 @@ def attention_bytes(shape: AttentionShape, window: int | None, load: Load, devic
     queries, keys = shape.heads * shape.dim, shape.key_heads * shape.dim
     copies = load.tokens * (queries + keys) * itemsize  # made contiguous
     gathered = 4 * load.rows * keys * itemsize if load.rows > load.tokens else 0  # keys, values, their gradients
-    if device == "cpu" and (window is None or window >= load.longest):
-        return copies + load.tokens * (queries * (8 + 2 * itemsize) + 2 * keys * itemsize)
-    if device == "cpu" or itemsize == 4:
-        seen = min(load.longest, window + varlen.BLOCK) if window and device == "cpu" else load.longest
-        widened = 2 * (load.tokens * queries + load.rows * keys) * (itemsize < 4)  # the inputs, in fp32
-        scores = 5 * min(varlen.BLOCK, load.longest) * seen * shape.heads
-        return copies + gathered + 4 * (widened + load.tokens * queries + 2 * load.rows * keys + scores)
+    if device == "cpu":
+        tile = tiling.tile_size(min(load.longest / 2, window or load.longest))
+        pairs = min(tiling.BLOCK_PAIRS, load.tokens * (min(load.longest, window or load.longest) + tile) // 3)
+        block = 2 * pairs * shape.heads * itemsize + pairs // tile * keys * (8 + 2 * itemsize)
+        return copies + load.tokens * (4 * queries * itemsize + 8 * keys) + block
+    if itemsize == 4:
+        scores = 5 * min(varlen.BLOCK, load.longest) * load.longest * shape.heads
+        return copies + gathered + 4 * (load.tokens * queries + 2 * load.rows * keys + scores)
     per_query_head = 2 * load.rows * queries * itemsize if shape.heads > shape.key_heads else 0
     return copies + gathered + per_query_head + 4 * (load.tokens + FLASH_PADDING * load.paths) * queries
 

@@ -1,0 +1,12 @@
+"""A sum of partial products."""
+
+from torch import Tensor
+
+
+class Sum:
+    """Kept in fp32 from the second term on. It takes its terms over."""
+
+    value: Tensor
+
+    def add(self, term: Tensor) -> None:
+        self.value = self.value.float().add_(term) if hasattr(self, "value") else term
