@@ -19,6 +19,7 @@ WORKLOADS = {
     "short, unshared": (0, 1, (60, 400)),
     "long, unshared": (0, 1, (100, 4096)),
     "rollouts": (1500, 8, (200, 2000)),
+    "long prompts": (4000, 8, (100, 1000)),
     "short rollouts": (100, 5, (50, 200)),
 }
 

@@ -82,7 +82,8 @@ def test_rollouts_of_a_prompt_stay_together():
         ((400, 1, 1, (100, 4096)), 0.015),
         ((2000, 1, 30, (50, 400)), 0.015),
         ((200, 5, 100, (50, 200)), 0.015),
-        ((50, 8, 1500, (200, 2000)), 0.04),  # moving one answer moves a tenth of a rank's work, with its prompt
+        ((50, 8, 1500, (200, 2000)), 0.03),
+        ((26, 4, 3000, (500, 3000)), 0.04),  # about three answers a rank
     ],
 )
 def test_the_dearest_rank_is_close_to_the_mean(shape, excess):

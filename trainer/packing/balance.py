@@ -21,6 +21,7 @@ Group = Sequence[Example]
 GATHERED_PER_TOKEN = 8  # the most rows that attention may gather along paths, for each token of the budget
 TOLERANCE = 0.01  # how far above the mean the dearest run may stay
 PARTNERS = 32  # how many of the cheapest are tried for a swap
+FEW = 14  # members of two runs, up to which every division is tried
 CANDIDATES = 48  # how many of a run's members are tried
 
 
@@ -132,6 +133,8 @@ class _Step:
 
     def _best_swap(self, dear: Ints, cheap: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
         """Trade one member of `dear` for one of `cheap`, or for nothing. room: [2], each one's spare tokens."""
+        if len(dear) + len(cheap) <= FEW:
+            return self._best_division(dear, cheap, gap, room)
         give, take = (run[:: len(run) // CANDIDATES + 1] for run in (dear, cheap))
         both, n = np.concatenate([give, take]), len(give)
         on_dear, on_cheap = self.added(dear, both), self.added(cheap, both)
@@ -143,17 +146,40 @@ class _Step:
         traded = np.append(take[j : j + 1], give[i])
         return np.setxor1d(dear, traded, assume_unique=True), np.setxor1d(cheap, traded, assume_unique=True)
 
+    def _best_division(self, dear: Ints, cheap: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
+        """The same, over every way to divide the members. A subset's number has one bit for each member."""
+        both = np.union1d(dear, cheap)
+        reused = self.shared(*np.broadcast_arrays(np.where(both[:, None] < both, both[:, None], -1), both))
+        reused = np.vstack([reused, 0 * both])  # the last row is for a subset's first member
+        added = np.stack([self.tokens[both] - reused, self.work[both] - self.cost.prefix(reused)])
+        sizes, last = np.zeros((2, 1)), np.array([-1])
+        for member in range(len(both)):
+            sizes = np.hstack([sizes, sizes + added[:, last, member]])
+            last = np.append(last, np.full_like(last, member))
+        now = (1 << both.searchsorted(dear)).sum()
+        (dear_tokens, dear_work), (cheap_tokens, cheap_work) = (x - x[:, [now]] for x in (sizes, sizes[:, ::-1]))
+        worst = np.maximum(gap + dear_work, cheap_work)
+        worst[(dear_tokens > room[0]) | (cheap_tokens > room[1])] = np.inf
+        chosen = worst.argmin() >> np.arange(len(both)) & 1
+        return both[chosen == 1], both[chosen == 0]
+
 
 def _attempts(work: Floats) -> Iterator[tuple[int, int, int, int]]:
-    """(the dearest bin, a cheaper one, a run of each), while the dearest is too dear. work: [bins, runs]."""
+    """(a bin, a cheaper one, a run of each), while the dearest is too dear. work: [bins, runs].
+
+    Neighbours may hold parts of the same trees. If the dearest cannot be relieved, they are, to make room.
+    """
     totals = work.sum(axis=1)
-    *cheaper, dear = totals.argsort(kind="stable").tolist()
-    if totals[dear] <= totals.mean() * (1 + TOLERANCE):
+    order = totals.argsort(kind="stable").tolist()
+    if totals[order[-1]] <= totals.mean() * (1 + TOLERANCE):
         return
-    neighbours = [each for each in (dear - 1, dear + 1) if each in cheaper]  # they may hold parts of its trees
-    for cheap in dict.fromkeys([cheaper[0], *neighbours, *cheaper[:PARTNERS]]):
-        for i, j in product(np.flatnonzero(work[dear])[:3], work[cheap].argsort(kind="stable")[:3]):
-            yield dear, cheap, int(i), int(j)
+    for dear in (order[-1] + offset for offset in (0, -1, 1, -2, 2) if 0 <= order[-1] + offset < len(order)):
+        cheaper = order[: order.index(dear)]
+        neighbours = [each for each in (dear - 1, dear + 1) if each in cheaper]
+        others = cheaper[: PARTNERS if dear == order[-1] else 2]
+        for cheap in dict.fromkeys([*cheaper[:1], *neighbours, *others]):
+            for i, j in product(np.flatnonzero(work[dear])[:3], work[cheap].argsort(kind="stable")[:3]):
+                yield dear, cheap, int(i), int(j)
 
 
 class _Cutter:

@@ -48,8 +48,7 @@ class Forest:
 def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
-    first = int(differs.argmax())
-    return first if differs[first] else length
+    return first if length and differs[first := int(differs.argmax())] else length
 
 
 def prefix_order(examples: Sequence[Example]) -> list[int]:
