@@ -81,13 +81,16 @@ def plain_model(config: Any, recompute: bool = False) -> Any:
     return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
 
 
+def summed_flops(lefts: list[torch.Size], rights: list[torch.Size], *_: Any, **__: Any) -> int:
+    return sum(2 * left.numel() * right[1] for left, right in zip(lefts, rights, strict=True))
+
+
 def flops_per_token(trained: float) -> Iterator[tuple[str, float]]:
     meta, first = torch.device("meta"), TOKENS - round(trained * TOKENS)
     scorer = adapt(build_skeleton(shape_config("qwen3.5-9b"), torch.bfloat16), load_config()).to(meta)
     tokens = np.arange(TOKENS, dtype=np.int32)
     forest = build_forest([Example(tokens, np.arange(first, TOKENS), np.arange(first, TOKENS))], share=True)
-    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}  # not counted by default
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.espalier.sum_of_products: summed_flops}) as counter:
         scorer(DeviceForest(forest, meta, Kernels())).sum().backward()
     yield "Espalier", counter.get_total_flops() / TOKENS
     for name, recompute in [("plain", False), ("plain, recomputing", True)]:
@@ -131,7 +134,16 @@ def launches(event: Any) -> int:
     """Calls that would start a kernel: the innermost operators that compute, or a mixer or fused call whole."""
     name = event.name
     if (
-        name.startswith(("espalier::", "aten::_foreach", "aten::_fused", "aten::mm", "aten::addmm"))
+        name.startswith(
+            (
+                "espalier::attention",
+                "espalier::gated_delta",
+                "aten::_foreach",
+                "aten::_fused",
+                "aten::mm",
+                "aten::addmm",
+            )
+        )
         or "cpp_fused" in name
     ):
         return 1

@@ -1,6 +1,8 @@
 """The `trainer` command. Each command is a module with `main(argv)`, imported only when it runs."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -42,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
     argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     command = parser.parse_args(argv[:1]).command
+
+    # Full collections would walk PyTorch's objects again and again as it is imported, and once more at the exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
     log = logging.getLogger("trainer")
     log.handlers = [logging.StreamHandler()]
