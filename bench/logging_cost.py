@@ -51,7 +51,7 @@ def checkpoint(config: Config, info: RunInfo, state: dict) -> tuple[float, float
     with Tracker(config, info, state) as tracker:
         start, cpu = time.perf_counter(), time.process_time()
         state = tracker.state_dict()
-        tracker.saved(info.total_steps, config.run_dir, 0.0, 0.0)
+        tracker.saved(0.0, 0.0)
         in_loop = time.perf_counter() - start
         json.dumps(state)
     return in_loop, time.process_time() - cpu

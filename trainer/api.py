@@ -6,6 +6,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from trainer.batch import Batch, Datum
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.export import export
 from trainer.checkpoint.start import Start
-from trainer.checkpoint.state import load_state, save_state
+from trainer.checkpoint.state import Stage, load_state, save_state
 from trainer.checkpoint.store import Checkpoint
 from trainer.config import Config, load_config
 from trainer.distributed import World
@@ -36,7 +37,7 @@ class Learner(learner.Learner):
         configure(config)
         self._id = uuid.uuid4().hex
         self._timing: defaultdict[str, float] = defaultdict(float)
-        base = BaseModel.of(config)
+        self._base = base = BaseModel.of(config)
         config = config.model_copy(deep=True)
         settle_embeddings(config, Path(base.folder), stop_token_ids=())
         model = open_model(config, Path(base.folder))
@@ -69,9 +70,10 @@ class Learner(learner.Learner):
         """Write a PEFT adapter, or a whole model."""
         out = Path(path).expanduser().absolute()
         state = out.with_name(f".{out.name}.state-{self._id}")
-        self.save_state(state)
-        # Writing a large model may outlast the collectives' time limit.
-        with self.world.aside().raising_together(UserError):
+        stage = Stage(self, self._base, None)
+        stage.capture(state, {}, moments=False)
+        stage.write(self.world)
+        with self._patient.raising_together(UserError):
             if self.world.rank == 0:
                 try:
                     export(Checkpoint(state), out, merge)
@@ -102,6 +104,11 @@ class Learner(learner.Learner):
     def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> learner.Passed:
         with self._timed("forward_only" if scale is None else "forward_backward"):
             return super()._pass(batch, objective, targets, scale)
+
+    @cached_property
+    def _patient(self) -> World:
+        """Writing a large model may outlast the collectives' time limit."""
+        return self.world.aside()
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -52,8 +52,8 @@ class Batch:
     ) -> None:
         if not data:
             raise UserError("The batch is empty. Give at least one Datum.")
-        self.data = data
-        self.examples = [_example(datum, number, vocabulary) for number, datum in enumerate(data)]
+        self.data = [Datum(**{k: np.asarray(x) for k, x in vars(datum).items() if x is not None}) for datum in data]
+        self.examples = [_example(datum, number, vocabulary) for number, datum in enumerate(self.data)]
         self.counts = [len(example.at) for example in self.examples]
         sizes = [1] * len(data) if group_sizes is None else group_sizes
         group = np.repeat(np.arange(len(sizes)), sizes)

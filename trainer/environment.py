@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from pathlib import Path
 
 from trainer.config import Config
@@ -30,10 +31,12 @@ NO_TELEMETRY = {
 
 
 def configure(config: Config) -> None:
-    """Call this before torch or Transformers is imported. A variable that the user set is left alone."""
+    """Best called before torch is imported. A variable that the user set is left alone."""
     values = NO_TELEMETRY | {name: str(config.cache_dir / folder) for name, folder in CACHES.items()}
     if config.cache.dir and "HF_HOME" not in os.environ:
         values["HF_HOME"] = str(config.cache_dir / "huggingface")
+        if (hub := sys.modules.get("huggingface_hub.constants")) and "HF_HUB_CACHE" not in os.environ:
+            vars(hub)["HF_HUB_CACHE"] = f"{values['HF_HOME']}/hub"  # it read HF_HOME when it was imported
         # Models and data sets move to cache.dir; a login stays where `hf auth login` wrote it.
         token = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface/token"
         if os.path.exists(token):

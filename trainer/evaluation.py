@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,11 @@ from trainer.cache import read_note
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.export import RECORD
 from trainer.checkpoint.export_keys import TEXT_ONLY
+from trainer.checkpoint.folder import FINAL, FINISHED
 from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.peft_adapter import SETTINGS, PeftAdapter
 from trainer.checkpoint.start import Start
-from trainer.checkpoint.store import MANIFEST, find_checkpoint
+from trainer.checkpoint.store import MANIFEST, find_checkpoint, modules_with
 from trainer.config import Config
 from trainer.config.data import DataConfig
 from trainer.config.schema import AdapterConfig
@@ -37,14 +40,16 @@ TEMPLATE = {"renderer", "chat_template", "template_args"}
 RENDERING = TEMPLATE | {"date", "add_tokens", "thinking", "train_on"}
 
 
-def score(config: Config, job: Job) -> dict[str, Any]:
-    """The `eval_*` metrics. Every rank calls it, and gets the same losses."""
-    config = _settled(config.model_copy(deep=True))
+def score(config: Config, job: Job, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The `eval_*` metrics. Every rank calls it, and gets the same losses. `overrides` are the command's."""
+    config = config.model_copy(deep=True)
+    _inherit(config, _settle(config), overrides)
     corpus = _corpus(config)
     base = BaseModel.of(config)
     model = open_model(config, Path(base.folder))
     start = Start(config, base, *model) if config.train.init_from else None
-    workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=0, trains=False)
+    half = int(corpus.eval.column("tokens").sum()) // 2  # a forward pass is half of training's work
+    workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=half, trains=False)
     learner = Learner(config, job.connect(), workload, model)
     task = build_task(learner, corpus, None)  # before the tuned weights, because DPO's reference is the base
     assert task is not None
@@ -73,9 +78,14 @@ def _corpus(config: Config) -> Corpus:
     return replace(corpus, eval=corpus.train)
 
 
-def _settled(config: Config) -> Config:
-    """With the base in `model.path`, what was trained in `train.init_from`, and the settings that go with it."""
+def _settle(config: Config) -> dict[str, Any]:
+    """Put the base in `model.path`, what was trained in `train.init_from`, and set what goes with it.
+
+    Returns the `data.*` keys that it was trained with.
+    """
     config.optim.name = "sgd"  # which keeps no state
+    if config.model.path and _has_only_result(run := Path(config.model.path).expanduser()):
+        config.model.path = str(run / FINAL)
     if config.model.path and _is_trained(Path(config.model.path).expanduser()):
         if config.train.init_from:
             raise UserError(f"model.path={config.model.path} is not a base model, so leave train.init_from out.")
@@ -83,17 +93,19 @@ def _settled(config: Config) -> Config:
     if config.train.init_from is None:
         if config.objective.name == "dpo":
             raise UserError("objective=dpo compares a tuned model with its base. Give a run or an adapter to score.")
-        _follow_export(config, model_folder(config, weights=False))
         config.adapter = _frozen(config)
-        return config
+        return _rendering(model_folder(config, weights=False))
     folder = start_folder(config)
     if (folder / SETTINGS).exists():
         _follow_adapter(config, folder)
-    elif (folder / "config.json").exists():
+        return _rendering(folder.parent if folder.name == TEXT_ONLY else folder, adapter=True)
+    if (folder / "config.json").exists():
         raise UserError(f"train.init_from={config.train.init_from} is a whole model. Give it as model.path instead.")
-    else:
-        _follow_checkpoint(config, folder)
-    return config
+    return _follow_checkpoint(config, folder)
+
+
+def _has_only_result(run: Path) -> bool:
+    return (run / FINISHED).exists() and not checkpoint_paths(run)
 
 
 def _is_trained(folder: Path) -> bool:
@@ -107,16 +119,15 @@ def _frozen(config: Config) -> AdapterConfig:
     return AdapterConfig(name="qlora" if config.adapter.name == "qlora" else "lora", rank=1, embeddings="none")
 
 
-def _follow_checkpoint(config: Config, folder: Path) -> None:
-    checkpoint = find_checkpoint(folder, check_weights=False)
+def _follow_checkpoint(config: Config, folder: Path) -> dict[str, Any]:
+    checkpoint = find_checkpoint(folder, use=None)
     theirs = checkpoint.config
     config.train.init_from, config.adapter = str(checkpoint.path), theirs.adapter
     config.model.path = config.model.path or str(checkpoint.base_folder())
     if config.data.path is None and config.data.eval_path is None:
         config.objective = theirs.objective
-        _inherit(config, theirs.data.model_dump())
-    else:
-        _inherit(config, theirs.data.model_dump(include=RENDERING))
+        return theirs.data.model_dump()
+    return theirs.data.model_dump(include=RENDERING)
 
 
 def _follow_adapter(config: Config, folder: Path) -> None:
@@ -133,12 +144,11 @@ def _follow_adapter(config: Config, folder: Path) -> None:
             f"The adapter in {folder} cannot be scored: {reason}. "
             "Merge it into its base model with PEFT's merge_and_unload, and give the result as model.path."
         ) from None
-    config.adapter.targets = [name.removesuffix(".lora_A") for name in adapter.shapes if name.endswith(".lora_A")]
+    config.adapter.targets = modules_with(adapter.shapes, "lora_A")
     config.adapter.rank = next((shape[0] for name, shape in adapter.shapes.items() if name.endswith(".lora_A")), 1)
     config.adapter.alpha, config.adapter.token_ids = adapter.scale * config.adapter.rank, adapter.token_ids
-    if any(name.endswith(".weight") for name in adapter.shapes):
+    if modules_with(adapter.shapes, "weight"):
         config.adapter.embeddings = "all"
-    _follow_export(config, folder.parent if folder.name == TEXT_ONLY else folder, adapter=True)
 
 
 def _named_base(settings: Any, folder: Path) -> str:
@@ -156,17 +166,18 @@ def _plain_base(config: Config) -> BaseWeights:
     return BaseWeights(folder, build_skeleton(read_text_config(folder), compute_dtype(config)))
 
 
-def _follow_export(config: Config, folder: Path, adapter: bool = False) -> None:
-    """Render as it was trained. A whole model's template is found with its tokenizer."""
+def _rendering(folder: Path, adapter: bool = False) -> dict[str, Any]:
+    """How an export's data was rendered. A whole model's template is found with its tokenizer."""
     rendering = (read_note(folder / RECORD) or {}).get("data", {})
     if adapter and rendering.get("renderer") != "role_colon" and (folder / "chat_template.jinja").exists():
         rendering["chat_template"] = str(folder / "chat_template.jinja")
-    _inherit(config, rendering)
+    return rendering
 
 
-def _inherit(config: Config, trained: dict[str, Any]) -> None:
-    """Take the `data.*` keys that the command leaves at their defaults. A renderer or template replaces all three."""
-    given = config.data.model_dump(exclude_defaults=True)
+def _inherit(config: Config, trained: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Take the `data.*` keys that the command leaves alone. A renderer or template replaces all three."""
+    named = {match[1] for word in overrides if (match := re.match(r"\+*data\.(\w+)=", word))}
+    given = config.data.model_dump(exclude_defaults=True) | config.data.model_dump(include=named)
     if given.keys() & {"renderer", "chat_template"}:
         trained = {key: value for key, value in trained.items() if key not in TEMPLATE}
     config.data = DataConfig.model_validate(trained | given)

@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass
 
-from trainer.errors import UserError, suggest
-
 MIB = 2**20
 
 
@@ -33,12 +31,6 @@ GPUS = {
         Gpu("l4", r"\bL4\b", 23_034 * MIB, 121e12, 300e9, 32e9),
     )
 }
-
-
-def gpu_by_key(key: str) -> Gpu:
-    if key.lower() not in GPUS:
-        raise UserError(f"There is no GPU '{key}'. {suggest(key.lower(), GPUS)} Choices: {', '.join(GPUS)}.")
-    return GPUS[key.lower()]
 
 
 def gpu_by_name(device_name: str) -> Gpu | None:

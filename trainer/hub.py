@@ -6,6 +6,7 @@ the same files, with or without a network.
 
 import functools
 import json
+import logging
 import re
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from pathlib import Path
 from trainer.cache import digest, read_note, write_note
 from trainer.config import Config
 from trainer.errors import UserError
+
+log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 5
 # Everything that decides how text becomes tokens.
@@ -35,6 +38,7 @@ TOKENIZER_FILES = [
 ]
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = [*TOKENIZER_FILES, "*processor_config.json", INDEX]
+TERMS = ["LICENSE*", "NOTICE*"]  # exports pass them on
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "export.json", "chat_template.jinja"]
 
 
@@ -74,7 +78,8 @@ class Repo:
         except UserError:
             if update or (cached := self._cached(self.revision, [])) is None:
                 raise
-            commit = cached.name  # fetched by another program
+            commit = cached.name
+            log.info("The hub did not name a commit for %s, so its cached one is used: %s.", self.id, commit)
         write_note(self.pin, {"id": self.id, "revision": self.revision, "commit": commit})
         return commit
 
@@ -222,7 +227,7 @@ def model_folder(config: Config, weights: bool = True, download: bool = True) ->
         )
     if weights and (missing := _missing_weights(folder)):
         if repo is not None:
-            repo.fetch(missing, f"its weights ({_some(missing)})")
+            repo.fetch(missing + TERMS, f"its weights ({_some(missing)})")
         if missing := _missing_weights(folder):
             raise UserError(
                 f"model.path={config.model_path} lacks {_some(missing)}. "
@@ -233,9 +238,11 @@ def model_folder(config: Config, weights: bool = True, download: bool = True) ->
 
 def check_local(config: Config) -> None:
     """Raise a UserError unless a job could start with no network."""
+    from trainer.data.lookup import render_options
     from trainer.data.sources import locate
 
     model_folder(config, download=False)
+    render_options(config)
     for evaluation, sources in enumerate([config.data.train_sources, config.data.eval_sources]):
         for source in sources:
             locate(source, config.cache_dir, evaluation=bool(evaluation), download=False)

@@ -1,6 +1,9 @@
 """DPO's reference log-probabilities, computed before the first step so that no second model is held."""
 
 import logging
+import math
+import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from trainer.learner import Learner
 from trainer.tasks import Dpo, Sft, answer_logprobs
 
 log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 60
 
 
 def build_task(
@@ -31,18 +36,27 @@ def build_task(
     known = dict(np.load(kept)) if kept and kept.exists() and learner.world.rank == 0 else None
     known = learner.world.gather(known)[0] or {name: np.full((len(s), 2), np.nan) for name, s in splits.items()}
 
-    trained = {record.index for step in range(steps.total) for record in steps.records(step + 1)} if steps else ()
-    used = {"train": sorted(trained), "eval": range(len(corpus.eval))}
-    size = learner.config.train.batch_size
-    missing = {name: [i for i in used[name] if np.isnan(known[name][i, 0])] for name in splits}
-    chunks = [(name, rows[i : i + size]) for name, rows in missing.items() for i in range(0, len(rows), size)]
-    if chunks:
-        log.info("Scoring %d pairs under the reference model.", sum(map(len, missing.values())))
-    before = len(chunks)
-    while chunks and not interrupted():
-        name, rows = chunks.pop(0)
+    trained = np.zeros(len(corpus.train), bool)
+    if steps:
+        for step in range(steps.total):
+            trained[steps.indices(step + 1)] = True
+    used, size = {"train": trained, "eval": True}, learner.config.train.batch_size
+    missing = {name: np.flatnonzero(used[name] & np.isnan(known[name][:, 0])).tolist() for name in splits}
+    chunks = deque((name, rows[i : i + size]) for name, rows in missing.items() for i in range(0, len(rows), size))
+    left = sum(map(len, missing.values()))
+    if left:
+        log.info("Scoring %d pairs under the reference model.", left)
+    seconds = 60 * (learner.config.checkpoint.every_minutes or math.inf)
+    stopped, stored, told = bool(chunks) and interrupted(), time.monotonic(), time.monotonic()
+    while chunks and not stopped:
+        name, rows = chunks.popleft()
         known[name][rows] = answer_logprobs(learner, [splits[name][i] for i in rows])
-    if kept and learner.world.rank == 0 and len(chunks) < before:  # SLURM's job takes a newer file for progress
-        with replacing(kept) as file:
-            np.savez(file, **known)
+        left, stopped, now = left - len(rows), bool(chunks) and interrupted(), time.monotonic()
+        if kept and learner.world.rank == 0 and (stopped or not chunks or now - stored > seconds):
+            with replacing(kept) as file:
+                np.savez(file, **known)
+            stored = now
+        if now - told > PROGRESS_SECONDS:
+            log.info("%d pairs are left to score.", left)
+            told = now
     return None if chunks else Dpo(learner, known)

@@ -21,7 +21,7 @@ SAMPLED_STEPS = 16  # the first so many steps show how much the samples share
 
 def workload(corpus: Corpus, steps: Steps) -> Workload:
     summary = corpus.summary
-    step_tokens = summary["tokens"] // steps.per_epoch
+    step_tokens = max(steps.epoch_tokens // steps.per_epoch, 1)
     first = (steps.records(step + 1) for step in range(min(steps.per_epoch, SAMPLED_STEPS)))
     return Workload(
         longest=max(summary["longest"], summary["eval"]["longest"]),
@@ -90,7 +90,7 @@ class Run:
             engine=learner.engine.name,
             kernels=learner.kernels_in_use,
             settings=asdict(learner.settings) | {"packing": learner.packer.mode, "compiled": learner.compiled},
-            data=self.corpus.summary,
+            data=self.corpus.summary | {"epoch_records": self.steps.epoch_records},
         )
 
 

@@ -31,6 +31,8 @@ ROOT = Path(__file__).parents[2]
         (["run.name=1.10"], ["run.name", "quotes"]),
         (["data.add_tokens=[a,1.10]"], ["data.add_tokens", "quotes"]),
         (["data.path=a.jsonl", "eval.patience=2"], ["eval.patience", "data.eval_path"]),
+        (["data.path=a.jsonl", "data.eval_fraction=0.1", "eval.patience=2"], ["eval.every_steps"]),
+        (["+exp=qwen9b_cot", "data.limit=64"], ["limit=64", "data.path"]),
         (["adapter=qlora", "parallel=zero3"], ["parallel=fsdp"]),
         (["parallel=zero2", "parallel.offload=all"], ["parallel=zero3"]),
         (["optim=adamw8bit", "parallel.offload=optimizer"], ["optim=adamw"]),
@@ -41,6 +43,22 @@ def test_a_mistake_is_named_in_one_line(overrides, words):
         load_config(overrides)
     assert "\n" not in str(caught.value)
     assert all(word in str(caught.value) for word in words), caught.value
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        ("adapter=qlora", 2e-4),
+        ("adapter=none", 1e-5),
+        ("adapter.name=none", 1e-5),
+        ("objective.name=dpo", 5e-6),
+        ("objective=dpo adapter=none", 5e-6),
+        ("adapter=none optim.lr=2e-4", 2e-4),
+        ("+exp=demo objective=dpo optim.lr=null", 5e-6),
+    ],
+)
+def test_the_default_rate_follows_the_job_however_that_is_spelled(overrides, rate):
+    assert load_config(overrides.split()).optim.lr == rate
 
 
 def own_experiment(folder, text):

@@ -7,8 +7,10 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from tests.data.helpers import chat, jsonl
 from tests.data.hub_server import Hub
@@ -96,6 +98,12 @@ def test_prepare_pins_and_downloads_what_a_job_with_no_network_needs(server, run
     assert "lacks its split 'test'; the hub cannot be reached" in missing.stderr
 
 
+def test_a_test_file_that_the_hub_counts_as_training_data_is_refused(server, run):
+    server.push("org/loose", {f"{name}.jsonl": jsonl([chat(name, "A")]).encode() for name in ("Train", "Test")})
+    refused = run(server.url, "-m", "trainer", "inspect", "model.path=org/model", "data.path=org/loose")
+    assert "includes Test.jsonl, which is named like held-out data" in refused.stderr
+
+
 def test_prepare_fetches_the_starting_adapter_with_its_rendering(server, run):
     server.push("org/adapter", {name: name.encode() for name in hub.ADAPTER_FILES})
     prepared = run(server.url, "-m", "trainer", "prepare", JOB[0], "data=demo", "train.init_from=org/adapter")
@@ -140,6 +148,13 @@ def test_every_cache_is_under_cache_dir_or_hf_home(monkeypatch, given):
         del outside[setting]  # no path
     assert outside == {"HOME": "/home/me", "MPLCONFIGDIR": "/mine"} | environment.NO_TELEMETRY
     assert {"HF_HOME", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"} < set(os.environ)
+
+
+def test_downloads_move_even_if_the_hubs_library_was_imported_first(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "elsewhere")
+    environment.configure(Config(cache={"dir": str(tmp_path)}))
+    assert Path(constants.HF_HUB_CACHE) == tmp_path / "huggingface/hub"
 
 
 def test_a_login_is_still_found_when_downloads_move(monkeypatch, write, tmp_path):

@@ -75,3 +75,10 @@ def test_rollouts_of_a_prompt_share_a_step(steps, write, shuffle):
         spread = Counter(prompt for step in indices(epoch) for prompt in {prompts[i] for i in step})
         assert spread.pop(6) <= 3  # 20 rollouts cannot share a step of 8
         assert set(spread.values()) == {1}
+
+
+def test_an_epochs_size_follows_the_weights(settings, write):
+    config = settings([{"path": write(rows(6)), "weight": 3}])
+    corpus = load_corpus(config)
+    steps = Steps(corpus, config)
+    assert (steps.epoch_records, steps.epoch_tokens) == (18, 3 * corpus.summary["tokens"])

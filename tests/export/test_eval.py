@@ -88,6 +88,11 @@ def test_every_spelling_gives_the_runs_own_last_loss(base, folder, score, name, 
         spellings += [[f"model.path={base(name)}", f"train.init_from={run}/final/text_only", held]]
     for arguments in spellings:
         assert score(*arguments)["eval_loss"] == pytest.approx(last, rel=1e-5), arguments
+    if name == "qwen3":  # an override counts even where it equals the default
+        assert score(run, "data.train_on=assistant")["targets"] < score(run)["targets"]
+        for checkpoint in run.glob("checkpoint-*"):
+            shutil.rmtree(checkpoint)
+        assert score(run, held)["eval_loss"] == pytest.approx(last, rel=1e-5)
 
 
 def test_an_adapter_that_peft_made(base, folder, score, tmp_path):

@@ -18,7 +18,13 @@ INFO = RunInfo(
     engine="fsdp",
     kernels={"attention": "flash-attn"},
     settings={"packing.tokens": 8192},
-    data={"records": 200, "rejected_records": 10, "truncated_records": 3, "sources": [{"name": "a"}]},
+    data={
+        "records": 200,
+        "epoch_records": 200,
+        "rejected_records": 10,
+        "truncated_records": 3,
+        "sources": [{"name": "a"}],
+    },
 )
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from tests.metrics.made_up import config_for
-from trainer.errors import UserError
-from trainer.hardware import gpu_by_key, gpu_by_name
+from trainer.hardware import GPUS, gpu_by_name
 from trainer.metrics import MemoryMeter, RankStats, profiled
 
 SIZE = 200 * 2**20
@@ -58,7 +57,7 @@ def test_gpus_are_found_by_key_and_by_the_drivers_name():
         "NVIDIA RTX A6000": "a6000",
         "NVIDIA GeForce RTX 4090": "rtx4090",
     }
-    assert all(gpu_by_name(name) is gpu_by_key(key) for name, key in names.items())
+    assert all(gpu_by_name(name) is GPUS[key] for name, key in names.items())
     others = [
         "NVIDIA H100 PCIe",
         "NVIDIA L40",
@@ -66,5 +65,3 @@ def test_gpus_are_found_by_key_and_by_the_drivers_name():
         "NVIDIA H200 MIG 1g.18gb",
     ]
     assert not any(map(gpu_by_name, others))
-    with pytest.raises(UserError, match="Did you mean 'h100'"):
-        gpu_by_key("H1000")

@@ -49,7 +49,7 @@ def run(tmp_path_factory):
             tracker.step(step(number, loss, rows=rows))
             if number == 20:
                 tracker.evaluation(evaluation(20, 1.0))
-                tracker.saved(20, folder / "checkpoint-20", 0.5, 3)
+                tracker.saved(0.5, 3)
         deadline = time.monotonic() + 600
         while not (folder / "report.html").exists():
             assert time.monotonic() < deadline

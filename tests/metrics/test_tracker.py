@@ -92,12 +92,12 @@ def test_sources_and_an_objectives_own_metrics(tmp_path):
 def test_transformers_reads_the_state_and_the_metrics_add_up(tmp_path):
     from transformers import TrainerState
 
-    with Tracker(config_for(tmp_path, eval={"patience": 3}), INFO) as tracker:
+    with Tracker(config_for(tmp_path, eval={"every_steps": 1, "patience": 3}), INFO) as tracker:
         for number in range(1, 53):
             tracker.step(step(number, grad_norm=3.0 if number == 51 else 0.5))
         tracker.evaluation(evaluation(52, 0.7))
         (tmp_path / "checkpoint-52").mkdir()
-        tracker.saved(52, tmp_path / "checkpoint-52", 0.25, 8.0)
+        tracker.saved(0.25, 8.0)
         tracker.snapshot(52, tmp_path / "snapshot-52")
         tracker.exported(1.5)
     state = TrainerState.load_from_json(tmp_path / "trainer_state.json")
@@ -163,7 +163,7 @@ def test_non_finite_values_leave_valid_json(tmp_path):
 
 
 def test_patience_needs_a_gain_above_the_threshold_and_survives_a_resume(tmp_path):
-    config = config_for(tmp_path, eval={"patience": 2, "threshold": 0.1})
+    config = config_for(tmp_path, eval={"every_steps": 1, "patience": 2, "threshold": 0.1})
     state, seen = None, []
     for number, loss in enumerate([2.0, 2.1, 1.5, 1.45, 1.6]):
         with Tracker(config, INFO, state) as tracker:
@@ -191,7 +191,7 @@ def test_a_resumed_run_writes_the_unbroken_runs_files(tmp_path):
         state = tracker.state_dict()
         text = json.dumps(state)
         train(tracker, range(31, 35))
-        tracker.saved(30, checkpoint, 0.5, 4.0)
+        tracker.saved(0.5, 4.0)
         train(tracker, range(35, 61))
     unbroken = written()
     with Tracker(config_for(tmp_path), INFO, state) as tracker:
@@ -213,11 +213,13 @@ def test_a_long_run_on_many_ranks_keeps_a_bounded_number_of_rank_figures(tmp_pat
 
 def test_other_ranks_decide_the_same_and_are_silent(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("RANK", "1")
-    with Tracker(config_for(tmp_path, eval={"patience": 1}, wandb={"mode": "offline"}), INFO) as tracker:
+    with Tracker(
+        config_for(tmp_path, eval={"every_steps": 1, "patience": 1}, wandb={"mode": "offline"}), INFO
+    ) as tracker:
         tracker.evaluation(evaluation(0, 1.0))
         tracker.step(step(1, math.nan, skipped=True))
         tracker.evaluation(evaluation(1, 2.0))
-        tracker.saved(1, tmp_path, 1, 2)
+        tracker.saved(1, 2)
     assert tracker.should_stop and tracker.last_save_seconds == 3
     assert not caplog.text and not list(tmp_path.iterdir())
 
@@ -239,7 +241,7 @@ def test_a_failed_write_keeps_the_earlier_file_and_stops_nothing(tmp_path, monke
     monkeypatch.setattr("os.fsync", full)
     with Tracker(config_for(tmp_path), INFO, tracker.state_dict()) as tracker:
         tracker.step(step(2))
-        tracker.saved(2, tmp_path, 1, 1)
+        tracker.saved(1, 1)
     assert len(history(tmp_path)) == 1 and "No space left" in caplog.text
     assert len(list(tmp_path.iterdir())) == 2
 

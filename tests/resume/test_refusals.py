@@ -51,7 +51,7 @@ def test_settings_that_do_not():
     changes = Changes(load_config(), load_config(free.split()))
     assert changes.forbidden() == changes.of_early_stopping() == []
     assert Changes(
-        load_config(["eval.patience=2"]), load_config(["eval.patience=2", "eval.every_steps=3"])
+        *(load_config(["eval.patience=2", f"eval.every_steps={steps}"]) for steps in (2, 3))
     ).of_early_stopping()
 
 
@@ -63,7 +63,7 @@ def test_differences_are_named_before_weights_load_and_moves_are_none(job, run, 
 
     assert "optim.lr was 0.003 and is now 0.5" in refusal([*here, "optim.lr=0.5"], ranks=2)
     assert "other data: data.shuffle was true and is now false" in refusal([*here, "data.shuffle=false"])
-    assert "eval.patience was null and is now 2" in refusal([*here, "eval.patience=2"])
+    assert "eval.patience was null and is now 2" in refusal([*here, "eval.patience=2", "eval.every_steps=5"])
     kit.write_chats(data, 22, seed=5)
     assert "other data: its rows" in refusal(here)
     kit.write_chats(data, 22)

@@ -142,7 +142,9 @@ def test_dpo_keeps_the_reference_it_began_with(job, run, tmp_path, unbroken):
 
     scoring = at("trainer.reference:answer_logprobs", faults.send(signal.SIGTERM), 2)
     train([*job, *settings], before=scoring, code=STOPPED)
-    assert "Scoring 12 pairs" in train([*job, *settings], before=stop_after(3), code=STOPPED)
+    crashing = at("trainer.reference:answer_logprobs", faults.crash, 2)
+    assert "Scoring 12 pairs" in train([*job, *settings, "checkpoint.every_minutes=1e-9"], before=crashing, code=1)
+    assert "Scoring 7 pairs" in train([*job, *settings], before=stop_after(3), code=STOPPED)
     start.unlink()
     assert "Scoring" not in train([*job, *settings])
     kit.assert_identical(run, whole)

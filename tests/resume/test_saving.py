@@ -26,6 +26,13 @@ def test_by_steps(job, run):
     assert min(*metrics["resume_seconds"], *metrics["resume_write_seconds"], metrics["backbone_save_seconds"]) > 0
 
 
+def test_an_earlier_export_in_final_is_not_passed_off_as_the_result(job, run):
+    train([*job, NO_EVAL], before=stop_after(3), code=STOPPED)
+    main(["export", str(run), str(run / "final")])
+    assert "final holds something else" in train([*job, NO_EVAL], code=1)
+    assert not (run / "finished.json").exists()
+
+
 def test_by_minutes(job, run, unbroken):
     train([*job, NO_EVAL, "checkpoint.every_minutes=1e-9", "checkpoint.keep=20"], 2)
     assert kit.steps_saved(run) == list(range(1, 11))

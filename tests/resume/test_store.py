@@ -16,6 +16,7 @@ from tests.resume import kit
 from trainer.checkpoint import state
 from trainer.checkpoint.base_model import identity
 from trainer.checkpoint.store import Checkpoint, Damaged, find_checkpoint
+from trainer.cli import main
 from trainer.errors import UserError
 
 
@@ -91,6 +92,8 @@ def test_one_flipped_bit_is_found(copy):
     assert find_checkpoint(copy.parent).step == 8
     with pytest.raises(Damaged, match="checksum"):
         kit.tensors(copy)
+    main(["export", str(copy.parent), str(copy.parent / "out")])
+    assert json.loads((copy.parent / "out/export.json").read_text())["step"] == 8
 
 
 class MakesAFolder:

@@ -32,6 +32,8 @@ def folders(*overrides):
         ("slurm.time=8h", "slurm.time: it was read as '8h'"),
         ("slurm.options=['--constraint h100']", "is not one long option"),
         ("data.path=./absent.jsonl", "absent.jsonl"),
+        ("data.path=null", "data.path is not set"),
+        ("data.chat_template=absent.jinja", "absent.jinja"),
         ("model.path=someone/not-downloaded", "trainer prepare"),
         ("optim.lr=1e-4,2e-4", "--multirun"),
     ],

@@ -69,7 +69,10 @@ class BaseModel:
         elif not moved_to and not folder.is_dir():
             folder = Path(config.model_path).expanduser().absolute()  # a relative path moves with its project
         if not folder.is_dir():
-            raise UserError(f"The base model is no longer in {moved_to or self.folder}. Put it, or a link, there.")
+            raise UserError(
+                f"The base model is no longer in {moved_to or self.folder}. "
+                "Put it, or a link, there, or give `trainer export` its new place with --base."
+            )
         if identity(folder) != self.identity:
             raise UserError(
                 f"The model in {folder} is not the one that was trained on: its config or weights have changed. "

@@ -86,6 +86,6 @@ def _drafting(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
 
 def _check_free(out: Path) -> None:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise UserError(f"{out} holds something else, and an export overwrites nothing. Give a new folder.")
+        raise UserError(f"{out} holds something else, and an export overwrites nothing. Move it, or give a new folder.")
     if out.is_mount() or out == Path.cwd():
         raise UserError(f"An export cannot take the place of {out}. Give a new folder in it, such as {out / 'model'}.")

@@ -12,18 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.checkpoint.export_files import write_json
 from trainer.checkpoint.export_keys import TEXT_ONLY, Layout, naming_of
-from trainer.checkpoint.store import Checkpoint
+from trainer.checkpoint.store import Checkpoint, modules_with
 from trainer.model.weights import BaseWeights
 
 
 def whole(checkpoint: Checkpoint, name: str) -> Tensor:
     shape = checkpoint.shapes[name]
     return checkpoint.read(name, 0, math.prod(shape)).view(shape)
-
-
-def modules_with(checkpoint: Checkpoint, leaf: str) -> list[str]:
-    """The modules that have a trainable weight called `leaf`."""
-    return [name.removesuffix(f".{leaf}") for name in checkpoint.shapes if name.endswith(f".{leaf}")]
 
 
 def write_adapter(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> None:
@@ -46,7 +41,7 @@ def write_adapter(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> No
 
 
 def _peft_config(checkpoint: Checkpoint, base: BaseWeights, layout: Layout) -> dict[str, Any]:
-    adapter, naming, adapted = checkpoint.config.adapter, naming_of(base), modules_with(checkpoint, "lora_A")
+    adapter, naming, adapted = checkpoint.config.adapter, naming_of(base), modules_with(checkpoint.shapes, "lora_A")
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -61,9 +56,9 @@ def _peft_config(checkpoint: Checkpoint, base: BaseWeights, layout: Layout) -> d
         "bias": "none",
         "inference_mode": True,
     }
-    if modules_with(checkpoint, "weight"):
+    if modules_with(checkpoint.shapes, "weight"):
         config["modules_to_save"] = [module.rpartition(".")[2] for module in layout]
         config["ensure_weight_tying"] = naming.tied
-    if modules := modules_with(checkpoint, "token_rows"):
+    if modules := modules_with(checkpoint.shapes, "token_rows"):
         config["trainable_token_indices"] = {module.rpartition(".")[2]: adapter.token_ids for module in modules}
     return config

@@ -9,9 +9,8 @@ from transformers import AutoConfig, GenerationConfig
 
 from trainer.data import Serving
 from trainer.data.tokenizer import load_tokenizer, model_facts
-from trainer.hub import INDEX, SMALL_FILES
+from trainer.hub import INDEX, SMALL_FILES, TERMS
 
-TERMS = ["LICENSE*", "NOTICE*"]
 GENERATION = "generation_config.json"
 
 

@@ -17,7 +17,7 @@ from typing import Any, NoReturn, Self
 from trainer.cache import digest, write_atomically
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import LENGTH, Changes
-from trainer.checkpoint.paths import REFERENCE, checkpoint_paths
+from trainer.checkpoint.paths import REFERENCE, checkpoint_path, checkpoint_paths
 from trainer.checkpoint.state import restore
 from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, remove
 from trainer.config import Config, dump_config
@@ -69,7 +69,7 @@ class RunFolder:
             os.close(self._lock)
 
     def checkpoint(self, step: int) -> Path:
-        return self.path / f"checkpoint-{step}"
+        return checkpoint_path(self.path, step)
 
     @property
     def finished(self) -> bool:
@@ -217,7 +217,7 @@ class RunFolder:
                 remove(aside)
             path.rename(aside)
         if self._extends and self.final.exists():
-            kept = self.path / f"snapshot-{self._past['step']}"
+            kept = checkpoint_path(self.path, self._past["step"], "snapshot")
             if kept.exists():
                 remove(kept)
             self.final.rename(kept)
@@ -253,7 +253,8 @@ def _try_lock(descriptor: int) -> bool:
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             return False
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre without its flock option
-            raise
-        log.warning("The run's disk has no file locks, so a second job on its folder would not be noticed.")
+        raise UserError(
+            f"The run's disk gives no file lock ({error.strerror}), so two jobs could damage each other's checkpoints. "
+            "Put run.dir on another disk, or have Lustre mounted with its flock option."
+        ) from None
     return True

@@ -70,7 +70,7 @@ class Saver:
             writing, self._writing = self._writing, None
             seconds = writing.result()
             self._note_snapshots()
-            self._tracker.saved(self._step, self._folder.checkpoint(self._step), self._blocked, seconds)
+            self._tracker.saved(self._blocked, seconds)
 
     def export_final(self) -> None:
         """On rank 0 alone. The others wait outside any collective, so nothing can time out."""
@@ -78,15 +78,14 @@ class Saver:
             return
         began, source, out = time.monotonic(), self._folder.checkpoint(self._step), self._folder.final
         try:
-            if not out.exists():
-                export(Checkpoint(source), out)
-                self._tracker.exported(time.monotonic() - began)
+            export(Checkpoint(source), out)
         except Exception as error:
             log.debug("The export failed.", exc_info=True)
             raise UserError(
                 f"Training is complete and saved in {source}, but its export failed: {str(error).rstrip('.')}. "
                 f"Run the same command again, or `trainer export {source} {out}`."
             ) from None
+        self._tracker.exported(time.monotonic() - began)
         self._snapshots.wait()
         self._note_snapshots()
         self._prune(self._tracker.best_step)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
-from trainer.checkpoint.paths import checkpoint_paths
+from trainer.checkpoint.paths import checkpoint_path, checkpoint_paths
 from trainer.config import Config
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ class Snapshots:
     def start_owed(self) -> None:
         for step in sorted(self.owed() - self._started):
             self._started.add(step)
-            self._exporter.submit(self._export, self._folder / f"checkpoint-{step}", self._folder / f"snapshot-{step}")
+            self._exporter.submit(
+                self._export, *(checkpoint_path(self._folder, step, kind) for kind in ("checkpoint", "snapshot"))
+            )
 
     def wait(self) -> None:
         self._exporter.shutdown()

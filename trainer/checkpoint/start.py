@@ -9,7 +9,7 @@ from typing import NoReturn
 from trainer.cache import digest
 from trainer.checkpoint.base_model import BaseModel, sample_tensors
 from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS, PeftAdapter
-from trainer.checkpoint.store import Checkpoint, find_checkpoint
+from trainer.checkpoint.store import Checkpoint, find_checkpoint, modules_with
 from trainer.config import Config
 from trainer.engines import Engine
 from trainer.errors import UserError
@@ -51,7 +51,7 @@ class Start:
         log.info("The starting weights are those of %s.", self._name)
 
     def _open_checkpoint(self, folder: Path, base: BaseModel) -> Checkpoint:
-        checkpoint = find_checkpoint(folder, check_weights=False)
+        checkpoint = find_checkpoint(folder, use=None)
         theirs, export = checkpoint.config.adapter, f"trainer export {shlex.quote(str(checkpoint.path))} OUT"
         if checkpoint.base.identity != base.identity:
             self._refuse(f"was trained on another base model, the one that was in {checkpoint.base.folder}.")
@@ -99,7 +99,7 @@ class Start:
 
 
 def _with(shapes: Shapes, leaf: str) -> set[str]:
-    return {name.removesuffix(f".{leaf}") for name in shapes if name.endswith(f".{leaf}")}
+    return set(modules_with(shapes, leaf))
 
 
 def _merge(how: str) -> str:

@@ -40,11 +40,11 @@ class Stage:
         """The most that this rank writes."""
         return self._elements * 4 * 3  # fp32 weights, and two moments
 
-    def capture(self, path: Path, extra: dict[str, Any]) -> None:
-        """`extra` joins the checkpoint's JSON. The last `write` must have ended."""
+    def capture(self, path: Path, extra: dict[str, Any], moments: bool = True) -> None:
+        """`extra` joins the checkpoint's JSON. The last `write` must have ended. Only an export can lack `moments`."""
         learner, world, optimizer = self.learner, self.learner.world, self.learner.engine.optimizer
         masters = learner.engine.masters()
-        for kind, pieces in ({WEIGHTS: masters} | optimizer.state()).items():
+        for kind, pieces in ({WEIGHTS: masters} | (optimizer.state() if moments else {})).items():
             for name, offset in self._share:
                 self._copy(f"{kind}/{name}", pieces[name], offset)
         world.synchronize()
@@ -128,7 +128,7 @@ def save_state(learner: Learner, path: Path, serving: Serving | None = None) -> 
 
 def load_state(learner: Learner, path: Path, optimizer: bool = True) -> Checkpoint:
     """Restore a checkpoint, or a run's newest. Without `optimizer`, only the weights."""
-    checkpoint = find_checkpoint(path, check_weights=False)
+    checkpoint = find_checkpoint(path, use=None)
     if checkpoint.base.identity != BaseModel.of(learner.config).identity:
         raise UserError(f"{checkpoint.path} was trained on another model, that in {checkpoint.base.folder}.")
     if changes := Changes(checkpoint.config, learner.config).within(

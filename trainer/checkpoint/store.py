@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -100,23 +100,31 @@ class Checkpoint:
             raise UserError(f"Cannot read the checkpoint {self.path}: {error}.") from None
 
 
-def find_checkpoint(run_or_checkpoint: Path | str, check_weights: bool = True) -> Checkpoint:
-    """That checkpoint, or the run's newest sound one."""
+def find_checkpoint(
+    run_or_checkpoint: Path | str, use: Callable[[Checkpoint], object] | None = Checkpoint.check_weights
+) -> Checkpoint:
+    """That checkpoint, or the run's newest sound one. One in which `use` finds damage is not sound."""
     path = Path(run_or_checkpoint).expanduser()
-    if (path / MANIFEST).exists() or (path / CONTENTS).exists():
-        return Checkpoint(path)
-    paths = checkpoint_paths(path).values()
+    alone = (path / MANIFEST).exists() or (path / CONTENTS).exists()
+    paths = [path] if alone else checkpoint_paths(path).values()
     if not paths:
         raise UserError(f"There is no checkpoint in {path}. Give a run's folder, or a checkpoint-<step> inside it.")
     for candidate in paths:
         try:
             checkpoint = Checkpoint(candidate)
-            if check_weights:
-                checkpoint.check_weights()
+            if use:
+                use(checkpoint)
             return checkpoint
         except Damaged as damage:
+            if alone:
+                raise
             log.warning("%s It is passed over.", damage)
     raise UserError(f"Every checkpoint in {path} is damaged. Restore one from a backup.")
+
+
+def modules_with(weights: Iterable[str], leaf: str) -> list[str]:
+    """The modules that have a weight called `leaf`."""
+    return [name.removesuffix(f".{leaf}") for name in weights if name.endswith(f".{leaf}")]
 
 
 def draft_of(path: Path) -> Path:

@@ -111,6 +111,7 @@ class Tensors:
 
     def __init__(self, folder: Path, checksums: dict[str, str]) -> None:
         self._folder, self._checksums = folder, checksums
+        self._last: dict[tuple[str, int], Tensor] = {}  # callers' stretches are often shorter than a chunk
         try:
             self._metadata = _MetadataReader(io.BytesIO((folder / METADATA).read_bytes())).load()
         except pickle.UnpicklingError as error:
@@ -122,7 +123,10 @@ class Tensors:
             (first,), (length,) = chunk.offsets, chunk.sizes
             low, high = max(start, first), min(stop, first + length)
             if low < high:
-                yield low - start, self._chunk(key, first)[low - first : high - first]
+                if (key, first) not in self._last:
+                    self._last.clear()
+                    self._last[key, first] = self._chunk(key, first)
+                yield low - start, self._last[key, first][low - first : high - first]
 
     def _chunk(self, key: str, start: int) -> Tensor:
         place = self._metadata.storage_data[MetadataIndex(key, [start])]

@@ -1,6 +1,7 @@
 """`trainer eval`"""
 
 import json
+from functools import partial
 from typing import TYPE_CHECKING
 
 from trainer.cli.ranks import run_on_ranks
@@ -11,7 +12,8 @@ if TYPE_CHECKING:
 
 
 def main(argv: list[str]) -> None:
-    run_on_ranks("eval", [_spelled_out(word, before) for before, word in zip(["", *argv], argv, strict=False)], _score)
+    words = [_spelled_out(word, before) for before, word in zip(["", *argv], argv, strict=False)]
+    run_on_ranks("eval", words, partial(_score, words))
 
 
 def _spelled_out(word: str, before: str) -> str:
@@ -20,9 +22,9 @@ def _spelled_out(word: str, before: str) -> str:
     return f"model.path={json.dumps(word, ensure_ascii=False)}" if bare else word
 
 
-def _score(config: Config, job: "Job") -> None:
+def _score(words: list[str], config: Config, job: "Job") -> None:
     from trainer.evaluation import score
 
-    metrics = score(config, job)
+    metrics = score(config, job, words)
     if job.rank == 0:
         print(json.dumps(metrics, indent=2))

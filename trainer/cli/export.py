@@ -19,7 +19,7 @@ def main(argv: list[str]) -> None:
     from trainer.checkpoint.export import export, kind_of
     from trainer.checkpoint.store import find_checkpoint
 
-    checkpoint = find_checkpoint(args.source)
-    export(checkpoint, args.out, args.merge, args.base and args.base.expanduser().absolute())
+    base = args.base and args.base.expanduser().absolute()
+    checkpoint = find_checkpoint(args.source, lambda candidate: export(candidate, args.out, args.merge, base))
     what = WRITTEN[kind_of(checkpoint, args.merge)]
     print(printable(f"The {what} of step {checkpoint.step} is in {args.out}. Its README.md says how to serve it."))

@@ -1,4 +1,4 @@
-"""`trainer submit`: every check that needs no GPU, and only then the queue."""
+"""`trainer submit`: checks the settings and that the files are there, and only then queues the job."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from trainer import environment
 from trainer.checkpoint.paths import checkpoint_paths
 from trainer.cli import command_parser
 from trainer.config.sweep import expand_sweep
+from trainer.errors import UserError
 from trainer.hub import check_local, start_folder
 from trainer.slurm.script import Request
 from trainer.text import printable
@@ -26,6 +27,8 @@ def main(argv: list[str]) -> None:
         print(*(request.script() for request in requests), sep="\n", end="")
         return
     for request in requests:
+        if request.config.data.path is None:
+            raise UserError("data.path is not set, so there is nothing to train on. Give a file, a folder or a hub id.")
         with _own_environment():
             environment.configure(request.config)
             check_local(request.config)

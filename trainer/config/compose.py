@@ -20,6 +20,7 @@ from trainer.errors import UserError, suggest
 
 CONF = Path(__file__).parent.parent / "conf"
 DEFAULTS = Config().model_dump()
+DEFAULTS["optim"]["lr"] = None  # it depends on other keys
 ConfigStore.instance().store(name="schema", node=DEFAULTS)
 
 

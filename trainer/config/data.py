@@ -89,6 +89,10 @@ class DataConfig(Section):
         labels = [source.label for source in self.train_sources]
         if repeated := [label for label in labels if labels.count(label) > 1]:
             raise ValueError(f"two sources in data.path are called '{repeated[0]}'. Give each its own `name`")
+        for key in ("subset", "split", "revision", "limit"):
+            value = getattr(self, key)
+            if value and self.path and all(getattr(source, key) != value for source in self.train_sources):
+                raise ValueError(f"{key}={value} has no effect, as each entry of data.path has its own. Change those")
         return self
 
     @property

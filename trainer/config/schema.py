@@ -60,7 +60,7 @@ class ParallelConfig(Section):
 
 class OptimConfig(Section):
     name: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
-    lr: NonNegativeFloat = 2e-4
+    lr: NonNegativeFloat = 2e-4  # LoRA's; see `Config._derive_rate`
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
@@ -68,6 +68,12 @@ class OptimConfig(Section):
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
     max_grad_norm: PositiveFloat | None = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_null_rate(cls, values: Any) -> Any:
+        unset = isinstance(values, dict) and values.get("lr") is None
+        return {key: value for key, value in values.items() if key != "lr"} if unset else values
 
 
 class ObjectiveConfig(Section):
@@ -121,6 +127,13 @@ class Config(Section):
     slurm: SlurmConfig = SlurmConfig()
 
     @model_validator(mode="after")
+    def _derive_rate(self) -> Self:
+        dpo = self.objective.name == "dpo"
+        if "lr" not in self.optim.model_fields_set and (dpo or self.adapter.name == "none"):
+            self.optim.lr = 5e-6 if dpo else 1e-5
+        return self
+
+    @model_validator(mode="after")
     def _check_combination(self) -> Self:
         engine, offload = self.parallel.name, self.parallel.offload
         if offload == "all" and engine in ("ddp", "zero1", "zero2"):
@@ -138,6 +151,8 @@ class Config(Section):
             raise ValueError("Every row of the embeddings is trained already. Leave adapter.token_ids out")
         if self.eval.patience and self.data.path and not (self.data.eval_sources or self.data.eval_fraction):
             raise ValueError("eval.patience needs held-out data. Set data.eval_path, eval_split or eval_fraction")
+        if self.eval.patience and not self.eval.every_steps:
+            raise ValueError("eval.patience counts evaluations, and none falls within the run. Set eval.every_steps")
         return self
 
     def recorded(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from trainer.data.sample import Record, Sample
 from trainer.data.split import Split
 from trainer.data.steps import Steps
 from trainer.data.summary import leaked
+from trainer.packing.forest import common_prefix
 
 BINS = 10
 STEPS_MEASURED = 100
@@ -36,12 +37,7 @@ def inspect_corpus(corpus: Corpus, config: Config, tokenizer: Any, shown: int) -
 def distinct_tokens(samples: list[Sample]) -> int:
     """How many tokens are left when every shared prefix is counted once."""
     ordered = sorted((sample.tokens for sample in samples), key=lambda tokens: tokens.tobytes())
-    total = sum(map(len, ordered))
-    for before, after in itertools.pairwise(ordered):
-        both = min(len(before), len(after))
-        differing = np.flatnonzero(before[:both] != after[:both])
-        total -= int(differing[0]) if len(differing) else both
-    return total
+    return sum(map(len, ordered)) - sum(itertools.starmap(common_prefix, itertools.pairwise(ordered)))
 
 
 def _sharing(steps: Steps) -> dict[str, int]:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LARGE_FILE = 1 << 26  # bytes
+LARGE_FILE = 1 << 20  # bytes
 SETTLED_SECONDS = 2
 
 

@@ -108,8 +108,15 @@ def _hub_files(repo: Repo, source: Source, evaluation: bool) -> list[Path]:
     note = repo.cache_dir / "splits" / f"{key}.json"
     if (names := read_note(note)) is None:
         with repo.online(f"its split '{source.split}'" if source.split else "its files"):
-            urls = _choose_split(_splits(repo.id, source, commit), source, evaluation)
+            splits = _splits(repo.id, source, commit)
+        urls = _choose_split(splits, source, evaluation)
         names = [str(_readable(Path(url.partition(f"@{commit}/")[2]))) for url in urls]
+        held = [name for name in names if _named_held_out(name)]
+        if list(splits) == ["train"] and not source.split and 0 < len(held) < len(names):
+            raise UserError(
+                f"The one split of {repo.id} includes {held[0]}, which is named like held-out data. Download the "
+                "files with `hf download` and name those to read, or set data.split=train to read them all."
+            )
         if source.limit:
             names = _enough_files(repo, names, source.limit)
         write_note(note, names)

@@ -23,18 +23,23 @@ class Steps:
         self._quotas = [max(1, round(part.weight * len(part.rows))) if len(part.rows) else 0 for part in parts]
         self._groups = _number(corpus.train.column("prompt")) if config.data.group_by_prompt else None
         self._planned: tuple[int, Indices, Indices] | None = None
-        self.per_epoch = -(-sum(self._quotas) // self._batch)
+        self.epoch_records = sum(self._quotas)
+        self.epoch_tokens = round(sum(part.weight * part.column("tokens").sum() for part in parts))  # on average
+        self.per_epoch = -(-self.epoch_records // self._batch)
         self.total = config.train.max_steps or self.per_epoch * config.train.epochs
 
     def records(self, step: int) -> list[Record]:
         """The records of a step, counted from 1."""
+        return [self._train[index] for index in self.indices(step).tolist()]
+
+    def indices(self, step: int) -> Indices:
         if step < 1:
             raise IndexError(f"Steps are counted from 1, not {step}.")
         epoch, place = divmod(step - 1, self.per_epoch)
         if self._planned is None or self._planned[0] != epoch:
             self._planned = (epoch, *self._plan(epoch))
         _, order, cuts = self._planned
-        return [self._train[index] for index in order[cuts[place] : cuts[place + 1]].tolist()]
+        return order[cuts[place] : cuts[place + 1]]
 
     def _plan(self, epoch: int) -> tuple[Indices, Indices]:
         """The epoch's records in order, and where its steps begin and end: [per_epoch + 1]."""

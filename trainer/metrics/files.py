@@ -75,7 +75,7 @@ def training_metrics(
     return {
         "wall_seconds": totals.wall_seconds,
         "records_seen": totals.records,
-        "requested_records": epochs * info.data.get("records", 0) + rest * config.train.batch_size,
+        "requested_records": epochs * info.data.get("epoch_records", 0) + rest * config.train.batch_size,
         "truncated_records": info.data.get("truncated_records", 0),
         "rejected_records": info.data.get("rejected_records", 0),
         "optimizer_steps": totals.step - totals.skipped,

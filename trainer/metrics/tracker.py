@@ -113,9 +113,8 @@ class Tracker:
             self._console.evaluation(entry)
         self._report(self._watch.evaluation(entry))
 
-    def saved(self, step: int, path: Path, blocked_seconds: float, write_seconds: float) -> None:
-        """The checkpoint of `step` is complete."""
-        log.debug("Step %d is saved in %s.", step, path)
+    def saved(self, blocked_seconds: float, write_seconds: float) -> None:
+        """A checkpoint is complete."""
         self._saves.resume_seconds.append(blocked_seconds)
         self._saves.resume_write_seconds.append(write_seconds)
         if self._leads:

@@ -1,5 +1,1 @@
-# @package _global_
-adapter:
-  name: none
-optim:
-  lr: 1.0e-5
+name: none

@@ -13,6 +13,7 @@ from trainer.data.render.role_colon import RoleColon
 from trainer.data.render.templated import Templated
 from trainer.data.render.turns import Draft, Turn
 from trainer.errors import UserError
+from trainer.packing.forest import common_prefix
 
 
 class _Queued(NamedTuple):
@@ -96,8 +97,4 @@ def _queue(batch: Batch, draft: Draft) -> _Queued:
 
 def _shared_length(tokens: NDArray[np.int32], pieces: list[NDArray[np.int32]]) -> int:
     """How many tokens at the start are those of `pieces`."""
-    if not pieces:
-        return 0
-    seen = np.concatenate(pieces)[: len(tokens)]
-    differences = np.flatnonzero(seen != tokens[: len(seen)])
-    return int(differences[0]) if len(differences) else len(seen)
+    return common_prefix(np.concatenate(pieces), tokens) if pieces else 0
