@@ -14,3 +14,9 @@ def tiny_model(tmp_path_factory):
     from tests import tiny
 
     return functools.cache(lambda name: tiny.save_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(params=[True, False], ids=["bf16 products", "widened"])
+def either_cpu(request, monkeypatch):
+    """The kernels take the path of each kind of processor, whichever this one is."""
+    monkeypatch.setattr("trainer.kernels.widening.has_bf16_products", lambda: request.param)

@@ -24,6 +24,7 @@ from trainer.errors import UserError, suggest
 from trainer.hub import model_folder
 from trainer.kernels.choose import choose_kernels
 from trainer.kernels.layout import Kernels, upload
+from trainer.kernels.widening import has_bf16_products, widen_products
 from trainer.model.build import FreshWeights, compute_dtype, open_model
 from trainer.model.lora import out_of_reach
 from trainer.model.scorer import DeviceForest, Scorer
@@ -84,6 +85,8 @@ class Learner:
         device, dtype = self.world.device, compute_dtype(config)
         if config.precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             raise UserError(f"The {torch.cuda.get_device_name()} has no FP8 products. Use precision=bf16.")
+        if device.type == "cpu" and dtype == torch.bfloat16 and not has_bf16_products():
+            widen_products()
         self.vocabulary = len(scorer.lm.get_input_embeddings().weight)
         self.flops = training_flops(scorer)
         self.unreached = out_of_reach(scorer.lm, scorer.runner.blocks) if config.adapter.name != "none" else []

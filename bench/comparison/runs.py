@@ -11,7 +11,7 @@ import termios
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,13 @@ class Runner:
     axolotl_python: Path
     threads: int  # over all ranks
     cuda: bool
+    fp32: bool = False  # the peers' precision
 
     def compile_cache(self, trainer: str) -> Path:
         return self.work / "compiled" / trainer
 
     def peer(self, name: str, plan: Plan, options: Options, steps: list[Step]) -> Result:
-        folder, config = self._fresh(name, plan), plan.config
+        folder, config, options = self._fresh(name, plan), plan.config, replace(options, fp32=self.fp32)
         lora = {"r": config.adapter.rank, "lora_alpha": config.adapter.alpha, "target_modules": "all-linear"}
         job = Job(
             folder=str(folder),

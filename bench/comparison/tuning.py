@@ -86,7 +86,8 @@ def tune(runner: Runner, path: Path, plan: Plan, peer: str) -> None:
         return speeds
 
     switches = (["flash", "liger"] if cuda else []) + SWITCHES[plan.name]
-    switches = [switch for switch in switches if switch not in fixed(plan.name, peer, cuda)]
+    settled = {*fixed(plan.name, peer, cuda), *(["autocast"] if runner.fp32 else [])}
+    switches = [switch for switch in switches if switch not in settled]
     best = search(remembered(path, plan.name, peer, cuda)[0], switches, sizes, trial)
     known = json.loads(path.read_bytes()) if path.exists() else {}
     known.setdefault(peer, {})[plan.name] = asdict(best)

@@ -26,6 +26,7 @@ class Options:
     flash: bool = False
     liger: bool = False
     recompute: bool = False
+    fp32: bool = False  # all weights and products, in place of bf16; set for the whole comparison
 
     @property
     def attention(self) -> str:

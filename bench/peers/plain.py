@@ -38,7 +38,7 @@ def losses(model: Any, rows: list[Row], options: Options) -> Tensor:
     """[rows], or [1] if packed: summed cross-entropy. The head runs only where some row has a target."""
     inputs, labels = collate(rows, options)
     kept = (labels != IGNORED).any(0).nonzero()[:, 0]
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=options.autocast):
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=options.autocast and not options.fp32):
         logits = model(**inputs, logits_to_keep=kept, use_cache=False).logits
     each = F.cross_entropy(logits.flatten(0, 1).float(), labels[:, kept].flatten(), reduction="none")
     return each.view(len(labels), -1).sum(1)
@@ -55,11 +55,11 @@ def margins(model: Any, pairs: list[Row], options: Options) -> Tensor:
     return rejected - chosen
 
 
-def distribute(model: Any, fsdp: bool) -> Any:
+def distribute(model: Any, options: Options) -> Any:
     dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
-    if not fsdp:
+    if not options.fsdp:
         return DistributedDataParallel(model, gradient_as_bucket_view=True)
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    policy = MixedPrecisionPolicy(None if options.fp32 else torch.bfloat16, torch.float32)
     for module in (*model.model.layers, model):
         fully_shard(module, mp_policy=policy, reshard_after_forward=False)
     return model
@@ -101,7 +101,7 @@ def main(job: Job) -> None:
         torch.cuda.set_device(DEVICE)
     model = load_model(job).to(DEVICE).train()
     with disable_input_dtype_casting(model, job.options.autocast):  # autocast would only undo PEFT's cast to fp32
-        train(job, distribute(model, job.options.fsdp) if job.ranks > 1 else model)
+        train(job, distribute(model, job.options) if job.ranks > 1 else model)
     if job.ranks > 1:
         dist.destroy_process_group()
 

@@ -43,7 +43,8 @@ def settings(job: Job) -> dict[str, Any]:
         "output_dir": f"{job.folder}/output",
         "datasets": [{"path": job.folder}],  # required, but not read
         "plugins": ["bench.peers.with_axolotl.Arguments"],
-        "bf16": True,
+        "bf16": not options.fp32,
+        "fp16": False,
         "attn_implementation": options.attention,
         "gradient_checkpointing": options.recompute,
         "torch_compile": options.compiled,

@@ -21,7 +21,7 @@ def main(job: Job) -> None:
     settings = {
         "output_dir": job.folder,
         "use_cpu": not torch.cuda.is_available(),
-        "bf16": True,
+        "bf16": not options.fp32,
         "activation_checkpointing": options.recompute,
         "use_liger_kernel": options.liger,
         "optim": "adamw_torch_fused",

@@ -8,6 +8,7 @@ from torch import Tensor
 from trainer.kernels.layout import Layout, Runs
 from trainer.kernels.tiles import Tiles
 from trainer.kernels.varlen import FlashAttn, Grads, Reference, TorchFlash, Varlen
+from trainer.kernels.widening import as_factor
 
 VARLEN: dict[str, Any] = {"flash-attn": FlashAttn, "torch-varlen": TorchFlash, "reference": Reference}
 
@@ -48,8 +49,8 @@ def _kernel(forest: Tensor, scale: float, window: int | None) -> Varlen:
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, forest: Tensor, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _kernel(forest, scale, window).forward(q.contiguous(), k.contiguous(), v.contiguous())
-    return out.contiguous(), lse.contiguous()
+    out, lse = _kernel(forest, scale, window).forward(*(as_factor(x).contiguous() for x in (q, k, v)))
+    return out.to(q.dtype).contiguous(), lse.contiguous()
 
 
 @torch.library.custom_op("espalier::attention_backward", mutates_args=())
@@ -64,8 +65,9 @@ def _backward(
     scale: float,
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = _kernel(forest, scale, window).backward(*(x.contiguous() for x in (grad, q, k, v, out, lse)))
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    inputs = (as_factor(x).contiguous() for x in (grad, q, k, v, out, lse))
+    dq, dk, dv = (x.to(q.dtype).contiguous() for x in _kernel(forest, scale, window).backward(*inputs))
+    return dq, dk, dv
 
 
 @_forward.register_fake

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.kernels.widening import as_factor
+
 
 @torch.library.custom_op("espalier::sum_of_products", mutates_args=())
 def sum_of_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
@@ -12,10 +14,11 @@ def sum_of_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | No
 
     The smallest comes first: added to a rounded bf16 result, it could be rounded away.
     """
-    out = lefts[0] @ rights[0] if bias is None else torch.addmm(bias, lefts[0], rights[0])
-    for left, right in zip(lefts[1:], rights[1:], strict=True):
+    pairs = zip(map(as_factor, lefts), map(as_factor, rights), strict=True)
+    out = torch.mm(*next(pairs)) if bias is None else torch.addmm(as_factor(bias), *next(pairs))
+    for left, right in pairs:
         out.addmm_(left, right)
-    return out
+    return out.to(lefts[0].dtype)
 
 
 @sum_of_products.register_fake
