@@ -18,7 +18,7 @@ from trainer.checkpoint.peft_adapter import SETTINGS, PeftAdapter
 from trainer.checkpoint.start import Start
 from trainer.checkpoint.store import MANIFEST, find_checkpoint, modules_with
 from trainer.config import Config
-from trainer.config.data import DataConfig
+from trainer.config.compose import validate
 from trainer.config.schema import AdapterConfig
 from trainer.data import Corpus, load_corpus
 from trainer.distributed import Job
@@ -180,4 +180,4 @@ def _inherit(config: Config, trained: dict[str, Any], overrides: Sequence[str]) 
     given = config.data.model_dump(exclude_defaults=True) | config.data.model_dump(include=named)
     if given.keys() & {"renderer", "chat_template"}:
         trained = {key: value for key, value in trained.items() if key not in TEMPLATE}
-    config.data = DataConfig.model_validate(trained | given)
+    config.data = validate({"data": trained | given}).data

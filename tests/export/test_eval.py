@@ -149,3 +149,9 @@ def test_what_cannot_be_scored_says_what_to_type(trained, folder, score, tmp_pat
     (adapter / "adapter_config.json").write_text("{,}")
     with pytest.raises(UserError, match=r"adapter_config\.json is not JSON.*line 1"):
         score(adapter, held)
+
+
+def test_an_override_that_the_runs_sources_would_ignore_is_refused(base, folder, score):
+    run, *_ = train(base("llama"), folder, "limited", f"data.path=[{{path:{folder / 'train.jsonl'},limit:8}}]")
+    with pytest.raises(UserError, match="limit=5 has no effect"):
+        score(run, "data.limit=5")

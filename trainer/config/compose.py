@@ -40,7 +40,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
             composed = compose("config", [*search, *overrides], return_hydra_config=True)
         experiment = composed.hydra.runtime.choices.get("exp@_global_")
         values = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        config = _validate(OmegaConf.to_container(values, resolve=True, throw_on_missing=True))
+        config = validate(OmegaConf.to_container(values, resolve=True, throw_on_missing=True))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error)) from None
     config.run.name = config.run.name or experiment
@@ -54,7 +54,7 @@ def dump_config(config: Config) -> str:
 
 def read_config(path: Path) -> Config:
     """A config that `dump_config` wrote."""
-    return _validate(yaml.safe_load(path.read_bytes()))
+    return validate(yaml.safe_load(path.read_bytes()))
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -66,7 +66,7 @@ def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{key}", value
 
 
-def _validate(values: Any) -> Config:
+def validate(values: Any) -> Config:
     try:
         return Config.model_validate(values)
     except ValidationError as invalid:
