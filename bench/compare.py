@@ -5,7 +5,7 @@
     python -m bench.compare --data DIR           time the trainers, and print the table
     python -m bench.compare                      print the table of the latest results
 
-DIR holds cot.jsonl, rollouts.jsonl, agent.jsonl and sharegpt_pairs.json. The --work folder keeps tuned.json,
+DIR holds cot.jsonl, rollouts.jsonl, agent.jsonl and sharegpt_pairs.json. The --work folder keeps the tuning,
 results.jsonl with every run's raw figures, and each trainer's last log.
 """
 
@@ -43,7 +43,7 @@ def measure(runner: Runner, plan: Plan, trainer: str, args: argparse.Namespace) 
     if trainer == "espalier":
         cold = {} if args.no_cold else {"cold_start": runner.espalier_cold_start(plan)}
         return runner.espalier(plan) | cold | {"notes": args.set}
-    options, tuned = tuning.remembered(runner.work / "tuned.json", plan.name, trainer, runner.cuda)
+    options, tuned = tuning.remembered(runner.tuned, plan.name, trainer, runner.cuda)
     steps = [arrange(rows, plan.ranks, options.rows) for rows in plan.rows]
     return runner.peer(trainer, plan, options, steps) | {"notes": [] if tuned else ["not tuned"]}
 
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         for trainer in args.trainers:
             if args.tune:
                 if trainer in PEERS:
-                    tuning.tune(runner, args.work / "tuned.json", plan, trainer)
+                    tuning.tune(runner, plan, trainer)
                 continue
             print(f"{name}, {trainer}", file=sys.stderr, flush=True)
             result = {"workload": name, "trainer": trainer, "machine": machine, "time": time.strftime("%F %T")}

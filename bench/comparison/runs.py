@@ -23,6 +23,7 @@ from trainer.environment import NO_TELEMETRY
 
 ROOT = Path(__file__).parents[2]
 PEERS = {"axolotl": "with_axolotl", "trl": "with_trl", "plain": "plain"}
+KEEP_FREED = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 Result = dict[str, Any]
 
@@ -44,11 +45,16 @@ class Runner:
     cuda: bool
     fp32: bool = False  # the peers' precision
 
+    @property
+    def tuned(self) -> Path:
+        return self.work / f"tuned-{'fp32' if self.fp32 else 'bf16'}.json"
+
     def compile_cache(self, trainer: str) -> Path:
         return self.work / "compiled" / trainer
 
     def peer(self, name: str, plan: Plan, options: Options, steps: list[Step]) -> Result:
-        folder, config, options = self._fresh(name, plan), plan.config, replace(options, fp32=self.fp32)
+        folder, config = self._fresh(name, plan), plan.config
+        options = replace(options, fp32=True, autocast=False) if self.fp32 else options
         lora = {"r": config.adapter.rank, "lora_alpha": config.adapter.alpha, "target_modules": "all-linear"}
         job = Job(
             folder=str(folder),
@@ -61,7 +67,12 @@ class Runner:
         )
         (folder / "job.json").write_text(json.dumps(asdict(job)))
         began, command = time.time(), [f"bench.peers.{PEERS[name]}", str(folder / "job.json")]
-        with (folder / "log").open("wb") as log, self._started(name, plan.ranks, command, log.fileno()) as process:
+        with (
+            (folder / "log").open("wb") as log,
+            self._started(
+                name, plan.ranks, command, log.fileno(), KEEP_FREED if options.keeps_freed else {}
+            ) as process,
+        ):
             code = process.wait()
         ranks = [list(map(json.loads, path.read_bytes().splitlines())) for path in sorted(folder.glob("rank*.jsonl"))]
         if [len(entries) for entries in ranks] != [len(steps)] * plan.ranks:
@@ -127,7 +138,7 @@ class Runner:
         with (
             open(ours, "rb", buffering=0) as terminal,
             (folder / "log").open("wb", buffering=0) as log,
-            self._started(f"espalier-{plan.name}", plan.ranks, command, theirs) as process,
+            self._started(f"espalier-{plan.name}", plan.ranks, command, theirs, {}) as process,
         ):
             os.close(theirs)
 
@@ -141,7 +152,9 @@ class Runner:
             yield process, progress()
 
     @contextmanager
-    def _started(self, trainer: str, ranks: int, module: list[str], output: int) -> Iterator[psutil.Popen]:
+    def _started(
+        self, trainer: str, ranks: int, module: list[str], output: int, variables: dict[str, str]
+    ) -> Iterator[psutil.Popen]:
         command = [str(self.axolotl_python) if trainer == "axolotl" else sys.executable, "-m"]
         if ranks > 1:
             command += ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
@@ -163,7 +176,7 @@ class Runner:
             stdout=output,
             stderr=output,
             cwd=ROOT,
-            env=os.environ | environment,
+            env=os.environ | environment | variables,
         )
         try:
             yield process

@@ -84,7 +84,8 @@ def _row(result: Result, ours: Result | None) -> tuple[str, ...]:
 
 
 def _verdict(ours: Result, fastest: Result) -> str:
+    name = fastest["trainer"] + (" in fp32" if fastest["settings"].get("fp32") else "")
     return (
-        f"- {ours['workload']}: {_ratio(ours, fastest):.2f}x the fastest peer, {fastest['trainer']} "
+        f"- {ours['workload']}: {_ratio(ours, fastest):.2f}x the fastest peer, {name} "
         f"(target {WORKLOADS[ours['workload']].target}x), in {_memory(ours)} GiB against {_memory(fastest)}."
     )

@@ -14,7 +14,7 @@ TRIALS = {"agent": (2, [1]), "dpo": (2, [1, 2]), "hybrid": (4, [1, 2, 4])}
 USUAL = 8, [1, 2, 4, 8]
 # `cot` tries every switch. The others start from its choices, and try again only what they make different.
 SWITCHES = {
-    "cot": ["packed", "rounded", "autocast", "compiled"],
+    "cot": ["packed", "rounded", "autocast", "keeps_freed", "compiled"],
     "rollouts": [],
     "agent": ["compiled"],
     "hybrid": ["compiled"],
@@ -64,17 +64,18 @@ def search(options: Options, switches: list[str], sizes: list[int], trial: Trial
     return best
 
 
-def tune(runner: Runner, path: Path, plan: Plan, peer: str) -> None:
-    cuda, (count, sizes) = runner.cuda, TRIALS.get(plan.name, USUAL)
+def tune(runner: Runner, plan: Plan, peer: str) -> None:
+    cuda, path, (count, sizes) = runner.cuda, runner.tuned, TRIALS.get(plan.name, USUAL)
     if cuda and plan.name != "agent":  # whole steps take no time there, and large micro-batches pay
         count = len(plan.rows[0]) // plan.ranks
         sizes = [size for size in range(1, count + 1) if count % size == 0]
+    settled = {*fixed(plan.name, peer, cuda), *(["autocast"] if runner.fp32 else [])}
     warm_up, timed = (_typical(rows, count * plan.ranks) for rows in plan.rows[:2])
 
     def trial(options: Options, sizes: list[int]) -> list[float]:
         # A compiler specializes on a batch of one, so it has to see each size before the clock does.
         first = [arrange(warm_up, plan.ranks, size) for size in (sizes if options.compiled else sizes[:1])]
-        changes = ", ".join(name for name, value in asdict(options).items() if value is True)
+        changes = ", ".join(name for name, value in asdict(options).items() if value is True and name not in settled)
         try:
             result = runner.peer(peer, plan, options, first + [arrange(timed, plan.ranks, size) for size in sizes])
         except Failed as failure:
@@ -86,7 +87,6 @@ def tune(runner: Runner, path: Path, plan: Plan, peer: str) -> None:
         return speeds
 
     switches = (["flash", "liger"] if cuda else []) + SWITCHES[plan.name]
-    settled = {*fixed(plan.name, peer, cuda), *(["autocast"] if runner.fp32 else [])}
     switches = [switch for switch in switches if switch not in settled]
     best = search(remembered(path, plan.name, peer, cuda)[0], switches, sizes, trial)
     known = json.loads(path.read_bytes()) if path.exists() else {}

@@ -22,6 +22,7 @@ class Options:
     rounded: bool = False  # lengths are padded to a multiple of 64, so that kernels see fewer shapes
     compiled: bool = False  # each decoder block, with torch.compile
     autocast: bool = True  # without it, frozen weights are still bf16, and LoRA computes in fp32
+    keeps_freed: bool = False  # the C allocator does not return memory between steps, as in Espalier
     fsdp: bool = False
     flash: bool = False
     liger: bool = False

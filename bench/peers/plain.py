@@ -38,7 +38,7 @@ def losses(model: Any, rows: list[Row], options: Options) -> Tensor:
     """[rows], or [1] if packed: summed cross-entropy. The head runs only where some row has a target."""
     inputs, labels = collate(rows, options)
     kept = (labels != IGNORED).any(0).nonzero()[:, 0]
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=options.autocast and not options.fp32):
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=options.autocast):
         logits = model(**inputs, logits_to_keep=kept, use_cache=False).logits
     each = F.cross_entropy(logits.flatten(0, 1).float(), labels[:, kept].flatten(), reduction="none")
     return each.view(len(labels), -1).sum(1)

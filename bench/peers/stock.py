@@ -10,7 +10,7 @@ from bench.peers.job import Job
 
 
 def load_model(job: Job) -> Any:
-    """Trained weights are fp32, and frozen ones bf16."""
+    """Trained weights are fp32, and frozen ones bf16 unless the job is in fp32."""
     dtype = torch.bfloat16 if job.lora and not job.options.fp32 else torch.float32
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, attn_implementation=job.options.attention)
     if job.options.recompute:
