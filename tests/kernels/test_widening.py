@@ -54,8 +54,10 @@ def test_stock_attention_and_its_gradient():
         assert (ours - theirs).norm() < 0.005 * theirs.norm()
 
 
-def test_mixed_types_are_still_refused():
+def test_wrong_calls_are_still_refused():
     a, b = draw((4, 4), (4, 4))
+    with pytest.raises(RuntimeError, match="Bad in-place call"):
+        a[:1].clone().addmm_(a, b)
     with pytest.raises(RuntimeError, match="dtype"):
         a @ b.float()
     with pytest.raises(RuntimeError, match="dtype"):

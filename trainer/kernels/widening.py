@@ -3,6 +3,7 @@
 The factors are widened to fp32 and the result is rounded once, which is what bf16 hardware computes.
 """
 
+import platform
 import warnings
 from functools import cache, partial
 from typing import Any
@@ -18,8 +19,9 @@ ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 @cache
 def has_bf16_products() -> bool:
-    """Of this machine's CPU."""
-    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    """Of this machine's CPU. oneDNN also claims them for older AVX-512 processors, where it emulates them."""
+    claimed = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(claimed and (platform.machine() != "x86_64" or torch.cpu._is_avx512_bf16_supported()))
 
 
 def as_factor(x: Tensor) -> Tensor:
@@ -41,11 +43,12 @@ def widen_products() -> Library:
 def _kernel(name: str, stock: Any, keys: Any, *args: Any, **options: Any) -> Any:
     if any(tensor.dtype != torch.bfloat16 for tensor in (*args[:3], options.get("out", args[0]))):
         return stock.call_boxed(keys, *args, **options)
-    into = args[0] if name in IN_PLACE else options.pop("out", None)
-    operator = getattr(torch.ops.aten, name.removesuffix(".out").removesuffix("_"))
+    out, operator = options.pop("out", None), getattr(torch.ops.aten, name.removesuffix(".out"))
     result = operator(*map(_wide, args), **{key: _wide(value) for key, value in options.items()})
-    if into is not None:
-        return (into if into.shape == result.shape else into.resize_(result.shape)).copy_(result)
+    if name in IN_PLACE:
+        return args[0].copy_(result)
+    if out is not None:
+        return out.resize_(result.shape).copy_(result)
     if name == ATTENTION:
         return result[0].bfloat16(), result[1]  # the log-sum is fp32 anyway
     return result.bfloat16() if isinstance(result, Tensor) else tuple(each.bfloat16() for each in result)

@@ -22,6 +22,7 @@ def compile_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     # Each kind of block needs a graph with gradients and one without, and so does each further model.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # Norms and activations are cheaper to work out again than to keep, which saves 30% of a block's memory.
+    # This holds for the whole process: torch.compile's options do not reach it.
     torch._functorch.config.ban_recompute_materialized_backward = False
     # That fusion is decided by the row count, so it would compile again in the middle of a run.
     return torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})

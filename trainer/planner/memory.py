@@ -7,12 +7,13 @@ from math import ceil
 from trainer.config import Config
 from trainer.kernels.head import BLOCK_LOGITS
 from trainer.kernels.layout import FORK_ROWS
+from trainer.kernels.widening import has_bf16_products
 from trainer.planner.anatomy import Anatomy, Weights
 from trainer.planner.cluster import Cluster
 from trainer.planner.placement import Placement
 from trainer.planner.trace import Moment, Trace
 from trainer.planner.workload import Workload
-from trainer.planner.workspace import Load, attention_bytes, delta_bytes, nf4_bytes
+from trainer.planner.workspace import Load, attention_bytes, delta_bytes, nf4_bytes, widened_attention_bytes
 
 GIB = 2**30
 
@@ -48,6 +49,7 @@ class MemoryModel:
         self.config, self.anatomy, self.cluster, self.workspace = config, anatomy, cluster, workspace
         self.packs = config.packing.name != "none" and not anatomy.unpacked
         self.shares = self.packs and config.packing.name == "tree"
+        self.widens = workspace and cluster.device == "cpu" and anatomy.itemsize == 2 and not has_bf16_products()
         self.placement = cache(lambda engine: Placement(engine, config, anatomy, cluster))
 
     def seen(self, workload: Workload) -> Workload:
@@ -115,9 +117,13 @@ class MemoryModel:
 
     def _workspace(self, moment: Moment, load: Load) -> float:
         anatomy = self.anatomy
+        if moment.operator == "product":
+            return 2 * moment.factors.at(load.tokens) * self.widens
         if not self.workspace or not anatomy.mixers:
             return 0
         attention, delta = anatomy.mixers
+        if moment.operator == "attention_backward" and self.widens:
+            return widened_attention_bytes(attention, anatomy.window, load)
         if moment.operator == "attention_backward":
             return attention_bytes(attention, anatomy.window, load, self.cluster.device, anatomy.itemsize)
         if delta and moment.operator == "gated_delta_backward":
@@ -128,14 +134,16 @@ class MemoryModel:
         """Every token is taken to be a target."""
         anatomy = self.anatomy
         if anatomy.unpacked:
-            return [(anatomy.last.moments[0].live.at(load.tokens), table * anatomy.trains_head, 0)]
+            live = anatomy.last.moments[0].live.at(load.tokens)
+            return [(live, table * anatomy.trains_head, 2 * table * self.widens)]
         height, words = BLOCK_LOGITS[self.cluster.device]
         rows, words = min(load.tokens, height), min(anatomy.vocabulary, words)
         block, around = rows * words * anatomy.bytes_per_logit, anatomy.last.kept.at(load.tokens) + 3 * hidden
-        phases = [(around + block + 4 * rows * anatomy.width, 0.0, 0.0)]
+        widened = 4 * (rows + words) * anatomy.width * self.widens  # its logits are in fp32 at some point anyway
+        phases: list[tuple[float, float, float]] = [(around + block + 4 * rows * anatomy.width, 0, widened)]
         if anatomy.trains_head:
             summed = words * anatomy.width * (anatomy.itemsize + 4 * (load.tokens > rows))
-            phases.append((around + hidden + block, table + summed, 0))
+            phases.append((around + hidden + block, table + summed, widened))
         return phases
 
     def host_bytes(self, settings: Settings, workload: Workload) -> float:

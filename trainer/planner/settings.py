@@ -17,7 +17,7 @@ from trainer.planner.workload import Workload
 log = logging.getLogger(__name__)
 
 CPU_TOKENS = 2048  # a CPU's budget: a larger one gains it little speed and costs memory
-CPU_SAMPLES = 1.5  # the same goes for a budget of more than so many of the longest sample
+CPU_SAMPLES = 1.5  # a CPU's largest budget, in longest samples
 GPU_TOKENS = 4096  # below this a GPU's matrix products lose speed, so blocks are recomputed instead
 ROOMY_GPU_TOKENS = 16384  # above this only shared prefixes gain
 PREFIXES = 8  # a budget of so many shared prefixes repeats little of them

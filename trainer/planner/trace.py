@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from trainer.kernels.widening import PRODUCTS
 
 TOKENS = 100_003
 
@@ -30,8 +33,9 @@ class Size(NamedTuple):
 class Moment(NamedTuple):
     live: Size
     gradients: int = 0  # bytes of weight gradients finished by now, which `live` leaves out
-    operator: str = ""  # the opaque operator that is running, if one is
+    operator: str = ""  # the opaque operator that is running, if one is; "product" for any matrix product
     operand: int = 0  # elements in its second argument
+    factors: Size = Size()  # the bytes of a product's factors and result
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +59,11 @@ class _Meter(TorchDispatchMode):
             if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in given:
                 self._watch(tensor.untyped_storage())
         moment = Moment(Size(*self.sizes), self.gradients)
-        if func.namespace == "espalier" and func._opname != "sum_of_products":
+        if func._opname in (*PRODUCTS, "sum_of_products"):
+            sizes = [x.nbytes for x in tree_leaves([args, result]) if isinstance(x, Tensor)]
+            factors = Size(sum(n for n in sizes if n % TOKENS), sum(n // TOKENS for n in sizes if not n % TOKENS))
+            moment = moment._replace(operator="product", factors=factors)
+        elif func.namespace == "espalier":
             moment = moment._replace(operator=func._opname, operand=args[1].numel() if len(given) > 2 else 0)
         self.moments.add(moment)
         return result
