@@ -17,6 +17,7 @@ WORKLOAD = Workload(256)
 
 def trial(start, limit_at, *overrides, extra=0):
     """The limit is 2% above the planned peak of `limit_at`. `extra` bytes are in use that the plan knows nothing of."""
+    overrides = ["precision=fp32", *overrides]  # what bf16 takes depends on the processor
     small, allocator = Small("llama", overrides, WORKLOAD, num_hidden_layers=4), Allocator()
     allocator.peak(lambda: (small.learner(), torch.empty(extra, dtype=torch.uint8)))
     learner, _held = allocator.result
