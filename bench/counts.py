@@ -175,7 +175,8 @@ def host_reads(step: Step, tokens: np.ndarray) -> int:
 
 def main() -> None:
     torch._inductor.config.cpp.enable_kernel_profile = True
-    with stand_in_mixers(), patch.dict(BLOCK_LOGITS, meta=BLOCK_LOGITS["cuda"]):
+    as_on_a_gpu = patch("trainer.kernels.widening.has_bf16_products", lambda: True)
+    with stand_in_mixers(), as_on_a_gpu, patch.dict(BLOCK_LOGITS, meta=BLOCK_LOGITS["cuda"]):
         for trained in (1.0, 0.5):
             for name, flops in flops_per_token(trained):
                 print(f"{name:<20} {trained:.0%} targets: {flops / 1e9:.1f} GFLOP a token")
