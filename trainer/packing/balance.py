@@ -22,6 +22,7 @@ GATHERED_PER_TOKEN = 8  # the most rows that attention may gather along paths, f
 TOLERANCE = 0.01  # how far above the mean the dearest run may stay
 PARTNERS = 32  # how many of the cheapest are tried for a swap
 FEW = 14  # members of two runs, up to which every division is tried
+LAST_MEMBER = np.frexp(np.arange(1 << FEW))[1] - 1  # of each subset, by its number; -1 for the empty one
 CANDIDATES = 48  # how many of a run's members are tried
 
 
@@ -121,6 +122,8 @@ class _Step:
             for dear, cheap, i, j in _attempts(work):
                 at, gap = ([dear, cheap], [i, j]), totals[dear] - totals[cheap]
                 pair = self._best_swap(bins[dear][i], bins[cheap][j], gap, limits[0] - tokens[at])
+                if np.array_equal(pair[0], bins[dear][i]):
+                    continue
                 sizes = np.array([self.sizes(run).sum(axis=1) for run in pair])
                 after = totals[[dear, cheap]] - work[at] + sizes[:, 2]
                 if after.max() < totals[dear] * (1 - TOLERANCE / 10) and (sizes[:, :2] <= limits).all():
@@ -148,16 +151,16 @@ class _Step:
 
     def _best_division(self, dear: Ints, cheap: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
         """The same, over every way to divide the members. A subset's number has one bit for each member."""
-        both = np.union1d(dear, cheap)
-        reused = self.shared(*np.broadcast_arrays(np.where(both[:, None] < both, both[:, None], -1), both))
-        reused = np.vstack([reused, 0 * both])  # the last row is for a subset's first member
-        added = np.stack([self.tokens[both] - reused, self.work[both] - self.cost.prefix(reused)])
-        sizes, last = np.zeros((2, 1)), np.array([-1])
+        both = np.sort(np.concatenate([dear, cheap]))
+        before = np.append(both, -1)  # the last column is for a subset's first member
+        reused = self.shared(np.where(before < both[:, None], before, -1), both[:, None])
+        added = np.array([self.tokens[both, None] - reused, self.work[both, None] - self.cost.prefix(reused)])
+        sizes = np.zeros((2, 1 << len(both)))
         for member in range(len(both)):
-            sizes = np.hstack([sizes, sizes + added[:, last, member]])
-            last = np.append(last, np.full_like(last, member))
+            count = 1 << member
+            sizes[:, count : 2 * count] = sizes[:, :count] + added[:, member].take(LAST_MEMBER[:count], axis=1)
         now = (1 << both.searchsorted(dear)).sum()
-        (dear_tokens, dear_work), (cheap_tokens, cheap_work) = (x - x[:, [now]] for x in (sizes, sizes[:, ::-1]))
+        (dear_tokens, dear_work), (cheap_tokens, cheap_work) = (x - x[:, now, None] for x in (sizes, sizes[:, ::-1]))
         worst = np.maximum(gap + dear_work, cheap_work)
         worst[(dear_tokens > room[0]) | (cheap_tokens > room[1])] = np.inf
         chosen = worst.argmin() >> np.arange(len(both)) & 1
