@@ -34,6 +34,8 @@ def fixed(workload: str, peer: str, cuda: bool) -> dict[str, bool | int]:
     # Packed samples leak into each other in DeltaNet layers, except in CUDA kernels that are told the bounds.
     if workload in ("agent", "dpo") or (workload == "hybrid" and (peer == "plain" or not cuda)):
         values["packed"] = False
+    if workload == "hybrid" and not cuda:  # Transformers' reference scan had not compiled after four minutes
+        values["compiled"] = False
     if workload == "full":
         values["autocast"] = True
     if workload == "agent":

@@ -70,7 +70,7 @@ def test_an_untuned_workload_takes_only_exact_settings_from_cot(tmp_path):
     path, best = tmp_path / "tuned.json", Options(rows=4, packed=True, compiled=True)
     path.write_text(json.dumps({"trl": {"cot": asdict(best)}}))
     assert remembered(path, "cot", "trl", cuda=False) == (best, True)
-    assert remembered(path, "hybrid", "trl", cuda=False) == (Options(rows=4, compiled=True), False)
+    assert remembered(path, "hybrid", "trl", cuda=False) == (Options(rows=4), False)
 
 
 def test_the_ratio_is_of_medians_after_the_warm_up_against_the_fastest_peer():
