@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from trainer.kernels import lora
 from trainer.kernels.widening import widen_products
 
 
@@ -37,6 +38,15 @@ def test_every_form_of_a_product(batch, plain, adding):
     assert in_place(torch.full_like(start, torch.nan), a, b, beta=0).equal(product)
     in_place(start, a, b, beta=2, alpha=0.5)
     assert start.equal(total)
+
+
+def test_a_sum_of_products_over_many_rows(either_cpu, monkeypatch):
+    monkeypatch.setattr(lora, "WIDENED_ROWS", 16)
+    low, x, up, weight, bias = draw((50, 4), (50, 30), (4, 20), (30, 20), (20,))
+    exact = low.double() @ up.double() + x.double() @ weight.double() + bias
+    found = lora.sum_of_products([low, x], [up, weight], bias)
+    assert found.dtype == torch.bfloat16
+    assert (found - exact).norm() < 0.003 * exact.norm()
 
 
 def test_stock_attention_and_its_gradient():

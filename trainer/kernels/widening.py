@@ -24,9 +24,13 @@ def has_bf16_products() -> bool:
     return bool(claimed and (platform.machine() != "x86_64" or torch.cpu._is_avx512_bf16_supported()))
 
 
+def is_widened(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.bfloat16 and not has_bf16_products()
+
+
 def as_factor(x: Tensor) -> Tensor:
     """For a kernel of many products, which would otherwise convert in each of them."""
-    return x.float() if x.is_cpu and not has_bf16_products() else x
+    return x.float() if is_widened(x) else x
 
 
 @cache  # the kernels stay registered for as long as the library lives
