@@ -72,7 +72,7 @@ def commands(data: Path, work: Path) -> Iterator[tuple[str, list[object]]]:
 
 def engines(data: Path, work: Path) -> None:
     launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m trainer train"
-    job = [f"model.path={SMOL}", f"data.path={data / 'cot.jsonl'}", "train.batch_size=16", "train.max_steps=4"]
+    job = [f"model.path={SMOL}", f"data.path={data / 'cot.jsonl'}", "train.batch_size=8", "train.max_steps=3"]
     for adapter in ("lora", "none"):
         for engine in ENGINES:
             with tempfile.TemporaryDirectory(dir=work) as run:
