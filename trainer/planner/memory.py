@@ -49,8 +49,14 @@ class MemoryModel:
         self.config, self.anatomy, self.cluster, self.workspace = config, anatomy, cluster, workspace
         self.packs = config.packing.name != "none" and not anatomy.unpacked
         self.shares = self.packs and config.packing.name == "tree"
-        self.widens = workspace and cluster.device == "cpu" and anatomy.itemsize == 2 and not has_bf16_products()
         self.placement = cache(lambda engine: Placement(engine, config, anatomy, cluster))
+
+    @property
+    def widens(self) -> bool:
+        """Whether the workspace has fp32 copies of each product's factors."""
+        return (
+            self.workspace and self.cluster.device == "cpu" and self.anatomy.itemsize == 2 and not has_bf16_products()
+        )
 
     def seen(self, workload: Workload) -> Workload:
         """The data as this packing sees it."""

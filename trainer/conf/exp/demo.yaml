@@ -1,5 +1,5 @@
 # @package _global_
-# About half a minute on two CPU cores.
+# About a minute on two CPU cores.
 defaults:
   - override /model: smollm2_135m
   - override /data: demo
