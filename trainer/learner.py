@@ -90,7 +90,7 @@ class Learner:
         self.vocabulary = len(scorer.lm.get_input_embeddings().weight)
         self.flops = training_flops(scorer)
         self.unreached = out_of_reach(scorer.lm, scorer.runner.blocks) if config.adapter.name != "none" else []
-        self.kernels = Kernels() if scorer.unpacked else choose_kernels(device, dtype, *mixer_shapes(scorer))
+        self.kernels = Kernels() if scorer.unpacked else choose_kernels(config, self.world, *mixer_shapes(scorer))
         settings = choose_settings(config, scorer, self.world, workload)
         weights = FreshWeights(scorer, base, config, device)
         self.engine = build_engine(Setup(settings.engine, scorer, weights, dtype, config, self.world))

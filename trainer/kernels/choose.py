@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.config import Config
+from trainer.distributed import World
 from trainer.kernels.attention import attention
 from trainer.kernels.delta import gated_delta
 from trainer.kernels.layout import FORK_ROWS, Kernels, Layout
@@ -56,12 +58,11 @@ class DeltaShape:
         return gated_delta(*inputs, forest, self.key_heads, self.key_dim)
 
 
-def choose_kernels(
-    device: torch.device, dtype: torch.dtype, heads: AttentionShape, delta: DeltaShape | None
-) -> Kernels:
+def choose_kernels(config: Config, world: World, heads: AttentionShape, delta: DeltaShape | None) -> Kernels:
+    device, dtype = world.device, torch.bfloat16
     if device.type == "cpu":
         return Kernels(attention="cpu-tiles")
-    if dtype == torch.float32:  # the fast kernels would round to 16 bits or TF32
+    if config.precision == "fp32":  # the fast kernels would round to 16 bits or TF32
         return Kernels()
     candidates = ["flash-attn", "torch-varlen"] if find_spec("flash_attn") else ["torch-varlen"]
     sound = (name for name in candidates if is_sound(Kernels(attention=name), heads, device, dtype))
