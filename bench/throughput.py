@@ -106,19 +106,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--samples", type=int, default=4, help="in a step")
     parser.add_argument("--steps", type=int, default=5, help=f"timed, after {WARM_UP} that are not")
-    parser.add_argument(
-        "--lift-fla-guard",
-        action="store_true",
-        help="on Hopper with Triton before 3.7.1; the start-up check against the fp32 reference still decides",
-    )
     arguments = parser.parse_intermixed_args()
     if arguments.shape is None:
         rows = [subprocess.run([sys.executable, "-m", "bench.throughput", *row, *sys.argv[1:]]) for row in SUITE]
         sys.exit(max(row.returncode != 0 for row in rows))
-    if arguments.lift_fla_guard:
-        from fla.ops.common import chunk_o
-
-        chunk_o.TRITON_ABOVE_3_7_1 = True
 
     shape = shape_config(arguments.shape, **({"num_hidden_layers": arguments.layers} if arguments.layers else {}))
     size = WARM_UP + arguments.steps, arguments.samples, arguments.tokens + 1

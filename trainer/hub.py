@@ -1,12 +1,14 @@
-"""Finds models and data sets on disk. The hub is asked only for what is missing.
+"""Finds models, data sets and prebuilt kernels on disk. The hub is asked only for what is missing.
 
 The first use of a hub id pins it to a commit, in the cache, so that every rank and every later job reads
 the same files, with or without a network.
 """
 
 import functools
+import importlib.metadata
 import json
 import logging
+import platform
 import re
 import threading
 from collections.abc import Iterator
@@ -40,6 +42,7 @@ INDEX = "model.safetensors.index.json"
 SMALL_FILES = [*TOKENIZER_FILES, "*processor_config.json", INDEX]
 TERMS = ["LICENSE*", "NOTICE*"]  # exports pass them on
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "export.json", "chat_template.jinja"]
+FLASH_3 = "kernels-community/flash-attn3", "v1"  # the branch fixes its Python interface
 
 
 def is_hub_id(path: str) -> bool:
@@ -49,9 +52,9 @@ def is_hub_id(path: str) -> bool:
 
 @dataclass(frozen=True)
 class Repo:
-    """A model or data set on the hub. With `download` off, only the disk is read."""
+    """A model, data set or kernel on the hub. With `download` off, only the disk is read."""
 
-    kind: str  # "model" or "dataset"
+    kind: str  # "model", "dataset" or "kernel"
     id: str
     revision: str | None
     cache_dir: Path
@@ -236,12 +239,49 @@ def model_folder(config: Config, weights: bool = True, download: bool = True) ->
     return folder
 
 
+def has_flash_extra() -> bool:
+    return any(importlib.metadata.distributions(name="flash-attn-4"))
+
+
+def kernel_repo(config: Config, download: bool = True) -> Repo | None:
+    """FlashAttention-3's repository, if the job may use it.
+
+    It holds code, so the user must have opted in: by naming the kernel, or by installing the `flash` extra.
+    """
+    asked = config.kernels.attention
+    if asked == "flash-attn-3" or (asked == "auto" and config.precision != "fp32" and has_flash_extra()):
+        return Repo("kernel", *FLASH_3, config.cache_dir, download)
+    return None
+
+
+def kernel_folder(repo: Repo) -> Path:
+    """The folder of the pinned kernel's build for the installed PyTorch. None of its code is run."""
+    import kernels
+    import torch
+
+    commit, what = repo.commit(), f"its build for torch {torch.__version__}"
+    note = repo.pin.with_stem(digest(commit, torch.__version__, torch.version.cuda, platform.machine()))
+    if not (build := read_note(note)):
+        with repo.online(what):
+            variants = kernels.get_kernel_variants(repo.id, revision=commit)
+        usable = [found.variant.variant_str for found in variants if isinstance(found, kernels.VariantAccepted)]
+        if not usable:
+            raise UserError(
+                f"The kernel '{repo.id}' has no build for torch {torch.__version__} on this machine. "
+                "Run `trainer prepare --update` with the CUDA build of PyTorch that the job will use."
+            )
+        write_note(note, build := f"build/{usable[0]}")
+    return repo.fetch([f"{build}/*"], what) / build
+
+
 def check_local(config: Config) -> None:
     """Raise a UserError unless a job could start with no network."""
     from trainer.data.lookup import render_options
     from trainer.data.sources import locate
 
     model_folder(config, download=False)
+    if config.kernels.attention == "flash-attn-3" and (kernel := kernel_repo(config, download=False)):
+        kernel.commit()  # not its build: the job may run in a container, on another PyTorch
     render_options(config)
     for evaluation, sources in enumerate([config.data.train_sources, config.data.eval_sources]):
         for source in sources:

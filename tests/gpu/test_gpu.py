@@ -1,6 +1,4 @@
-"""`pytest -m gpu`: needs one CUDA device and no network."""
-
-from importlib.util import find_spec
+"""`pytest -m gpu`: needs one CUDA device. With no network, FlashAttention-3 is tested only if it was fetched."""
 
 import numpy as np
 import pytest
@@ -8,9 +6,13 @@ import torch
 
 from tests import plain, tiny
 from tests.engines import ranks
+from trainer import hub
+from trainer.config import Config
 from trainer.distributed import Job
-from trainer.kernels import choose
+from trainer.errors import UserError
+from trainer.kernels import check, choose
 from trainer.kernels.layout import Kernels
+from trainer.kernels.varlen import Flash3
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -33,24 +35,28 @@ def models(tmp_path_factory):
     return folder
 
 
-def fla_refuses_this_machine():
-    from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_7_1
-
-    return IS_NVIDIA_HOPPER and not TRITON_ABOVE_3_7_1 and not find_spec("tilelang")
-
-
-@pytest.mark.parametrize("name", ["torch-varlen", "flash-attn"])
+@pytest.mark.parametrize("name", choose.PREFERENCE["attention"])
+@pytest.mark.parametrize("windowed", [False, True])
 @pytest.mark.parametrize("heads", [(32, 8, 128), (16, 4, 256), (9, 3, 64)])
-def test_attention_kernels(name, heads):
-    if name == "flash-attn":
-        pytest.importorskip("flash_attn")
-    shape = choose.AttentionShape(*heads, windowed=True)
-    assert choose.kernel_error(Kernels(attention=name), shape, CUDA, torch.bfloat16) < 0.015
+def test_attention_kernels(name, windowed, heads):
+    shape = check.AttentionShape(*heads, windowed)
+    if name not in choose.suited_attention(torch.cuda.get_device_capability(), shape):
+        pytest.skip("not written for this card and these heads")
+    if name != "torch-varlen" and not hub.has_flash_extra():
+        pytest.skip("needs the flash extra")
+    if name == "flash-attn-3":
+        try:
+            Flash3.load(hub.kernel_folder(hub.kernel_repo(Config())))
+        except UserError as error:
+            pytest.skip(str(error))
+    assert check.kernel_error(Kernels(attention=name), shape, CUDA, torch.bfloat16) < 0.015
 
 
-def test_the_delta_kernel_is_right_or_not_used():
-    shape = choose.DeltaShape(heads=32, dim=128, key_heads=16, key_dim=128, width=4)
-    assert choose.is_sound(Kernels(delta="fla-core"), shape, CUDA, torch.bfloat16) != fla_refuses_this_machine()
+@pytest.mark.parametrize("frozen", [True, False])
+def test_the_delta_kernel(frozen):
+    shape = check.DeltaShape(heads=32, dim=128, key_heads=16, key_dim=128, width=4, frozen=frozen)
+    check.autotune(Kernels(delta="fla-core"), shape, CUDA, torch.bfloat16)
+    assert check.kernel_error(Kernels(delta="fla-core"), shape, CUDA, torch.bfloat16) < check.TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_a_tree_on_the_fast_kernels_against_separate_fp32_runs(models, world, na
     folder = models / f"wide_{name}"
     learner = plain.learner(folder, "precision=bf16", *options, world=world)
     assert learner.kernels.attention != "reference"
-    assert (learner.kernels.delta == "fla-core") == (name == "qwen3_5" and not fla_refuses_this_machine())
+    assert (learner.kernels.delta == "fla-core") == (name == "qwen3_5")
     rng = np.random.default_rng(0)
     prompt = rng.integers(0, 256, 600).tolist()
     data = plain.forest() + [plain.datum(prompt + rng.integers(0, 256, 70).tolist(), 600) for _ in range(9)]

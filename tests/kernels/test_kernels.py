@@ -11,17 +11,18 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.kernels import attention, choose, head, recurrent, tiling, varlen
+from tests.kernels import flash_mock
+from trainer.kernels import attention, check, head, recurrent, tiling, varlen
 from trainer.kernels.layout import Kernels, Layout
 
 CPU = torch.device("cpu")
-HEADS = choose.AttentionShape(heads=4, key_heads=2, dim=16, windowed=True)
-DELTA = choose.DeltaShape(heads=4, dim=16, key_heads=2, key_dim=8, width=4)
+HEADS = check.AttentionShape(heads=4, key_heads=2, dim=16, windowed=True)
+DELTA = check.DeltaShape(heads=4, dim=16, key_heads=2, key_dim=8, width=4)
 
 
 @pytest.mark.parametrize(("kernels", "shape"), [(Kernels(attention="cpu-tiles"), HEADS), (Kernels(), DELTA)])
 def test_bf16_rounding_passes_the_start_up_check(kernels, shape, either_cpu):
-    assert 1e-4 < choose.kernel_error(kernels, shape, CPU, torch.bfloat16) < choose.TOLERANCE / 2
+    assert 1e-4 < check.kernel_error(kernels, shape, CPU, torch.bfloat16) < check.TOLERANCE / 2
 
 
 class WrongBackward(varlen.Reference):
@@ -35,22 +36,33 @@ class WindowOffByOne(varlen.Reference):
         super().__init__(runs, scale, history and history - 1)
 
 
-class Raising(varlen.Reference):
-    def backward(self, *arguments):
-        raise RuntimeError("not on this card")
-
-
-@pytest.mark.parametrize("kernel", [WrongBackward, WindowOffByOne, Raising])
-def test_a_faulty_kernel_is_refused_and_named(kernel, monkeypatch):
+@pytest.mark.parametrize("kernel", [WrongBackward, WindowOffByOne])
+def test_a_faulty_kernel_fails_the_start_up_check(kernel, monkeypatch):
     monkeypatch.setitem(attention.VARLEN, "faulty", kernel)
-    warnings = []
-    monkeypatch.setattr(choose.log, "warning", lambda text, *values: warnings.append(text % values))
-    assert not choose.is_sound(Kernels(attention="faulty"), HEADS, CPU, torch.bfloat16)
-    assert warnings[0].startswith("The faulty kernel is not used")
+    assert check.kernel_error(Kernels(attention="faulty"), HEADS, CPU, torch.bfloat16) > check.TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["flash-attn-3", "flash-attn-4"])
+@pytest.mark.parametrize("window", [None, 1, 24])
+@pytest.mark.parametrize(("heads", "key_heads", "dim"), [(2, 2, 64), (4, 1, 128), (4, 2, 256)])
+def test_flash_wrappers_ask_for_the_reference_s_attention(name, window, heads, key_heads, dim, monkeypatch):
+    monkeypatch.setattr(varlen.Flash3, "interface", flash_mock, raising=False)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", flash_mock)
+    runs = Layout(check.small_forest(CPU), CPU, Kernels()).runs(history := window and window - 1)
+    torch.manual_seed(0)
+    q, grad = torch.randn(2, sum(runs.new.lengths), heads, dim)
+    k, v = torch.randn(2, sum(runs.bounds.lengths), key_heads, dim)
+
+    def run(name):
+        kernel = attention.VARLEN[name](runs, 0.07, history)
+        out, lse = kernel.forward(q, k, v)
+        return out, lse, *kernel.backward(grad, q, k, v, out, lse)
+
+    torch.testing.assert_close(run(name), run("reference"))
 
 
 def test_the_start_up_forest_forks_from_a_state_and_replays_history():
-    waves, _ = Layout(choose._small_forest(CPU), CPU, Kernels()).waves
+    waves, _ = Layout(check.small_forest(CPU), CPU, Kernels()).waves
     assert len(waves) == 2
     assert waves[1].runs.bounds.lengths != waves[1].runs.new.lengths
 
@@ -137,7 +149,7 @@ def test_a_confident_target_keeps_its_gradient_in_bf16():
 def test_cpu_tiles_stay_precise_with_large_scores(spread, offset, window, monkeypatch, either_cpu):
     """A shared offset puts every score near 400. A wide spread puts the best key far above the guess."""
     monkeypatch.setattr(tiling, "BLOCK_PAIRS", 64 * 96)
-    parents = choose._small_forest(CPU)
+    parents = check.small_forest(CPU)
     torch.manual_seed(0)
     q, k, v, grad = (torch.randn(len(parents), heads, 16) for heads in (4, 2, 2, 4))
     q, k = spread * q, spread * k

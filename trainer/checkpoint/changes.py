@@ -9,7 +9,7 @@ from trainer.config.compose import flatten
 
 # Any key that is not listed here must stay as it was.
 FREE = (
-    *("parallel", "packing", "compile"),  # speed and memory
+    *("parallel", "packing", "compile", "kernels"),  # speed and memory
     *("checkpoint", "run", "cache", "wandb", "profile", "plan", "slurm"),
     *("train.extend", "train.max_skipped_steps", "eval.every_steps"),
 )

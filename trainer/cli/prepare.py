@@ -1,9 +1,14 @@
 """`trainer prepare`: everything that needs a network or many cores, done before the job."""
 
+import logging
+
 from trainer import environment
 from trainer.checkpoint.paths import checkpoint_paths
 from trainer.cli import command_parser
 from trainer.config import load_config
+from trainer.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
@@ -28,4 +33,12 @@ def main(argv: list[str]) -> None:
     print(f"Model: {hub.model_folder(config)}")
     if starts:
         print(f"Starting weights: {hub.start_folder(config)}")
+    if kernel := hub.kernel_repo(config):
+        try:
+            print(f"The kernel {kernel.id} is pinned to {kernel.commit(args.update)}.")
+            print(f"FlashAttention-3: {hub.kernel_folder(kernel)}")
+        except UserError as error:
+            if config.kernels.attention != "auto":
+                raise
+            log.warning("%s Without it, a job on Hopper GPUs uses flash-attn-4.", error)
     print(f"Ready. With the same settings and {config.cache_dir}, a job needs no network.")

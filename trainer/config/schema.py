@@ -16,6 +16,7 @@ from pydantic import (
 
 from trainer.config.base import Section, Switch
 from trainer.config.data import DataConfig
+from trainer.config.kernels import KernelsConfig
 from trainer.config.plan import PlanConfig
 from trainer.config.saving import CheckpointConfig
 from trainer.config.slurm import SHELL_KEYS, SlurmConfig
@@ -110,6 +111,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     precision: Literal["bf16", "fp32", "fp8"] = "bf16"
     compile: Switch = "auto"
+    kernels: KernelsConfig = KernelsConfig()
     adapter: AdapterConfig = AdapterConfig()
     data: DataConfig = DataConfig()
     packing: PackingConfig = PackingConfig()
@@ -145,6 +147,8 @@ class Config(Section):
             raise ValueError("parallel=zero3 cannot shard 4-bit weights. Use parallel=fsdp with adapter=qlora")
         if self.adapter.name == "qlora" and self.precision == "fp8":
             raise ValueError("precision=fp8 cannot run on 4-bit weights. Use precision=bf16, or adapter=lora")
+        if self.precision == "fp32" and (named := self.kernels.named_gpu_kernels):
+            raise ValueError(f"{named[0]} computes in 16 bits. Set it to auto, or use precision=bf16")
         if self.optim.name == "adamw8bit" and offload != "none":
             raise ValueError("optim=adamw8bit cannot be offloaded. Use optim=adamw, or parallel.offload=none")
         if self.adapter.token_ids and (self.adapter.name == "none" or self.adapter.embeddings == "all"):
@@ -175,7 +179,7 @@ class Config(Section):
 
     @property
     def cache_dir(self) -> Path:
-        """Where tokens, compiled code and extensions are kept: `cache.dir`, else inside the hub's cache."""
+        """Where tokens, memory-trial results and extensions are kept: `cache.dir`, else inside the hub's cache."""
         user_cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
         hub = os.environ.get("HF_HOME", f"{user_cache}/huggingface")
         return Path(self.cache.dir or f"{hub}/espalier").expanduser().absolute()

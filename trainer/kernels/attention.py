@@ -7,10 +7,15 @@ from torch import Tensor
 
 from trainer.kernels.layout import Layout, Runs
 from trainer.kernels.tiles import Tiles
-from trainer.kernels.varlen import FlashAttn, Grads, Reference, TorchFlash, Varlen
+from trainer.kernels.varlen import Flash3, Flash4, Grads, Reference, TorchFlash, Varlen
 from trainer.kernels.widening import as_factor
 
-VARLEN: dict[str, Any] = {"flash-attn": FlashAttn, "torch-varlen": TorchFlash, "reference": Reference}
+VARLEN: dict[str, Any] = {
+    "flash-attn-3": Flash3,
+    "flash-attn-4": Flash4,
+    "torch-varlen": TorchFlash,
+    "reference": Reference,
+}
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, forest: Tensor, scale: float, window: int | None) -> Tensor:

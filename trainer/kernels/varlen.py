@@ -5,7 +5,8 @@ q, out: [queries, heads, dim]. k, v: [keys, key heads, dim]. lse: [heads, querie
 """
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -63,19 +64,19 @@ class Reference:
 
 
 class _Flash:
-    """What the two builds of FlashAttention-2 share.
+    """What the FlashAttention kernels share.
 
     Their two halves are called directly, because their autograd wrappers would store the gathered keys.
     """
 
     def __init__(self, runs: Runs, scale: float, history: int | None) -> None:
         self.scale = scale
-        self.sizes: tuple[Any, ...] = (
-            runs.new.device,
-            runs.bounds.device,
-            runs.new.longest,
-            runs.bounds.longest,
-        )
+        self.sizes: dict[str, Any] = {
+            "cu_seqlens_q": runs.new.device,
+            "cu_seqlens_k": runs.bounds.device,
+            "max_seqlen_q": runs.new.longest,
+            "max_seqlen_k": runs.bounds.longest,
+        }
         self.window: dict[str, Any] = {
             "window_size_left": -1 if history is None else history,
             "window_size_right": 0,
@@ -83,34 +84,63 @@ class _Flash:
 
 
 class TorchFlash(_Flash):
-    """The kernels behind torch.nn.attention.varlen."""
+    """FlashAttention-2, as the kernels behind torch.nn.attention.varlen."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse, *_ = torch.ops.aten._flash_attention_forward(
-            q, k, v, *self.sizes, 0.0, True, False, scale=self.scale, **self.window
+            q, k, v, *self.sizes.values(), 0.0, True, False, scale=self.scale, **self.window
         )
         return out, lse
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Grads:
         no_dropout = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
         return torch.ops.aten._flash_attention_backward(
-            grad, q, k, v, out, lse, *self.sizes, 0.0, True, *no_dropout, scale=self.scale, **self.window
+            grad, q, k, v, out, lse, *self.sizes.values(), 0.0, True, *no_dropout, scale=self.scale, **self.window
         )
 
 
-class FlashAttn(_Flash):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
+class Flash3(_Flash):
+    """FlashAttention-3, from a prebuilt folder that `load` imports."""
 
-        out, lse, *_ = _flash_attn_varlen_forward(q, k, v, *self.sizes, 0.0, self.scale, True, **self.window)
+    interface: ClassVar[Any]
+
+    @classmethod
+    def load(cls, folder: Path) -> None:
+        from kernels import get_local_kernel
+
+        cls.interface = get_local_kernel(folder).flash_attn_interface
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = self.interface._flash_attn_forward(
+            q, k, v, softmax_scale=self.scale, causal=True, **self.sizes, **self.window
+        )
         return out, lse
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Grads:
-        from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
+        dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+        options = {"softmax_scale": self.scale, "is_causal": True, **self.sizes, **self.window}
+        self.interface._flash_attn_backward(grad, q, k, v, out, lse, dq=dq, dk=dk, dv=dv, **options)
+        return dq, dk, dv
 
-        grads = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-        unused = {"softcap": 0.0, "alibi_slopes": None, "deterministic": False}
-        _flash_attn_varlen_backward(
-            grad, q, k, v, out, lse, *grads, *self.sizes, 0.0, self.scale, True, **self.window, **unused
-        )
-        return grads
+
+class Flash4(_Flash):
+    """FlashAttention-4, which compiles its kernels at their first call."""
+
+    # The longest lengths are only upper bounds. It would compile other kernels for bounds within one tile.
+    LEAST_BOUND = 512
+
+    def __init__(self, runs: Runs, scale: float, history: int | None) -> None:
+        super().__init__(runs, scale, history)
+        bounds = {key: max(self.sizes[key], self.LEAST_BOUND) for key in ("max_seqlen_q", "max_seqlen_k")}
+        self.options = {"softmax_scale": scale, "causal": True, **self.sizes, **bounds, **self.window}
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        from flash_attn.cute.interface import _flash_attn_fwd
+
+        out, lse, *_ = _flash_attn_fwd(q, k, v, return_lse=True, **self.options)
+        return out, lse
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Grads:
+        from flash_attn.cute.interface import _flash_attn_bwd
+
+        return _flash_attn_bwd(q, k, v, out, grad, lse, **self.options)
