@@ -52,6 +52,20 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
+class Rendezvous:
+    """Does torchrun's part: hosts a store on loopback, and gives each rank the variables that lead to it."""
+
+    def __init__(self, count: int) -> None:
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        self.variables = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
 class _Output:
     def __init__(self) -> None:
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
@@ -76,21 +90,13 @@ class Ranks(_Output):
 
     def __init__(self, count: int, function: Callable[..., Any], *args: Any, env: dict[str, str] | None = None) -> None:
         super().__init__()
-        listener = socket.create_server(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        shared = environment() | (env or {}) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        self._rendezvous = Rendezvous(count)
+        shared = environment() | (env or {})
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         self.processes = [
-            context.Process(
-                target=_rank,
-                args=(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, self._log.name, function, args),
-            )
-            for rank in range(count)
+            context.Process(target=_rank, args=(shared | variables, self._log.name, function, args))
+            for variables in self._rendezvous.variables
         ]
         for process in self.processes:
             process.start()
@@ -153,9 +159,10 @@ def train(
 class Launcher(_Output):
     """A real launcher, such as `Launcher(BIN / "torchrun", ..., ENTRY, ...)`."""
 
-    def __init__(self, *command: Any) -> None:
+    def __init__(self, *command: Any, env: dict[str, str] | None = None) -> None:
         super().__init__()
-        self.process = subprocess.Popen(list(map(str, command)), env=environment(), stdout=self._log, stderr=self._log)
+        env = env or environment()
+        self.process = subprocess.Popen(list(map(str, command)), env=env, stdout=self._log, stderr=self._log)
 
     def wait(self) -> int:
         return self.process.wait(PATIENCE_SECONDS)
