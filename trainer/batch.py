@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.errors import UserError
 from trainer.objectives import Targets
-from trainer.packing import Example, Forest, Packer, build_forest
+from trainer.packing import Example, Forest, Packer
 
 # Keeps a rank with nothing left to do in step with the others. Its targets count for nothing.
 FILLER = Example(np.zeros(8, np.int32), np.arange(8), np.zeros(8, np.int64))
@@ -96,7 +96,7 @@ class Batch:
 
     def _micro_batch(self, numbers: list[int], packer: Packer) -> MicroBatch:
         index = [np.arange(self._starts[number], self._starts[number + 1]) for number in numbers]
-        forest = build_forest(self._pick(numbers) or [FILLER], share=packer.mode == "tree")
+        forest = packer.forest(self._pick(numbers) or [FILLER])
         return MicroBatch(forest, np.concatenate([np.arange(0), *index]))
 
 

@@ -23,7 +23,8 @@ from trainer.environment import reuse_freed_memory
 from trainer.errors import UserError, suggest
 from trainer.hub import model_folder
 from trainer.kernels.choose import choose_kernels
-from trainer.kernels.layout import Kernels, upload
+from trainer.kernels.layout import Kernels
+from trainer.kernels.rows import upload
 from trainer.kernels.widening import has_bf16_products, widen_products
 from trainer.model.build import FreshWeights, compute_dtype, open_model
 from trainer.model.lora import out_of_reach

@@ -10,6 +10,8 @@ from trainer.engines.base import Engine, Setup
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import Piece, materialize, move_buffers, whole
 
+BUCKET = 2**22  # elements
+
 
 class ReplicatedEngine(Engine):
     def __init__(self, setup: Setup) -> None:
@@ -28,13 +30,31 @@ class ReplicatedEngine(Engine):
         sizes = [parameter.numel() for parameter in self._trained.values()]
         self._flat_grad = torch.zeros(sum(sizes), device=device)
         self._grads = dict(zip(self._trained, self._flat_grad.split(sizes), strict=True))
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # (sum, term) of small gradients
+        self._waiting_elements = 0
         for name, parameter in self._trained.items():
-            parameter.register_post_accumulate_grad_hook(partial(_accumulate, self._grads[name].view_as(parameter)))
+            hook = self._collect if "lora_" in name else _accumulate
+            parameter.register_post_accumulate_grad_hook(partial(hook, self._grads[name]))
         offload = setup.config.parallel.offload != "none"
         self.optimizer = Optimizer(setup.config.optim, self._masters, device, self.world.size, offload)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
+        self._flush()
+
+    def _collect(self, total: Tensor, parameter: Tensor) -> None:
+        """An adapter has hundreds of small gradients, which would each take a kernel launch to add."""
+        self._waiting.append((total, _take(parameter)))
+        self._waiting_elements += len(total)
+        if self._waiting_elements >= BUCKET:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._waiting:
+            totals, terms = zip(*self._waiting, strict=True)
+            # Only tensors of one type are added in one launch.
+            torch._foreach_add_(totals, torch.cat(terms).float().split([len(total) for total in totals]))
+        self._waiting, self._waiting_elements = [], 0
 
     def step(self, lr: float) -> float:
         dist.all_reduce(self._flat_grad)
@@ -51,7 +71,11 @@ class ReplicatedEngine(Engine):
         torch._foreach_copy_(compute, [piece.values for piece in self._masters.values()])
 
 
+def _take(parameter: Tensor) -> Tensor:
+    grad, parameter.grad = parameter.grad, None
+    assert grad is not None
+    return grad.flatten()
+
+
 def _accumulate(total: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    total += parameter.grad
-    parameter.grad = None
+    total += _take(parameter)

@@ -21,26 +21,25 @@ def _mix(
 ) -> Tensor:
     layout = Layout.of(forest)
     kernel = RECURRENT[layout.kernels.delta]
-    runs = layout.runs(history=weight.shape[1] - 1)
-    qkv = runs.keep_new(kernel.convolve(runs.gather(qkv), weight, runs.bounds))
-
-    width = key_heads * key_dim
-    waves, order = layout.waves
-    outs, state = [], None
-    for wave in waves:
-        runs = wave.runs
-        q, k, v = runs.gather(qkv).split([width, width, qkv.shape[1] - 2 * width], dim=1)
-        out, state = kernel.scan(
-            q.unflatten(1, (key_heads, key_dim)),
-            k.unflatten(1, (key_heads, key_dim)),
-            v.unflatten(1, (beta.shape[1], -1)),
-            runs.gather(decay),
-            runs.gather(beta),
-            None if state is None else state[wave.sources],
-            runs.bounds,
+    plan = layout.recurrence(history=weight.shape[1] - 1)
+    widths = [key_heads * key_dim] * 2 + [qkv.shape[1] - 2 * key_heads * key_dim]
+    # The convolution reads a slice in place. Slices of its result would be copied, as the scan needs them dense.
+    q, k, v = (
+        plan.trim(kernel.convolve(x, taps, plan.windows.bounds)).unflatten(1, (heads, -1))
+        for x, taps, heads in zip(
+            plan.windows.gather(qkv).split(widths, 1),
+            weight.split(widths),
+            (key_heads, key_heads, beta.shape[1]),
+            strict=True,
         )
-        outs.append(runs.keep_new(out))
-    return outs[0] if order is None else torch.cat(outs).index_select(0, order)
+    )
+    inputs, sizes = (q, k, v, plan.gather(decay), plan.gather(beta)), [sum(w.bounds.lengths) for w in plan.waves]
+    parts = zip(*(x.split(sizes) for x in inputs), strict=True) if len(sizes) > 1 else [inputs]
+    outs, state = [], None
+    for wave, (q, k, v, decay, beta) in zip(plan.waves, parts, strict=True):
+        out, state = kernel.scan(q, k, v, decay, beta, None if state is None else state[wave.sources], wave.bounds)
+        outs.append(out)
+    return plan.nodes(torch.cat(outs) if len(outs) > 1 else outs[0])
 
 
 @torch.library.custom_op("espalier::gated_delta", mutates_args=())

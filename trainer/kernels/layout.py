@@ -9,10 +9,10 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Ints = NDArray[np.int64]
+from trainer.kernels.rows import Bounds, Gather, Ints, Runs, upload
+
 T = TypeVar("T")
 
 # Forking from the recurrent state costs a round of kernel launches; replaying fewer rows than this is cheaper.
@@ -27,73 +27,23 @@ class Kernels:
     delta: str = "reference"
 
 
-def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Copy to the device without waiting for its queue."""
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+@dataclass(frozen=True)
+class Wave:
+    """Sequences of a recurrence that run together. `sources`: [sequences], each one's start among the last wave's."""
 
-
-class Bounds:
-    """Where sequences laid end to end start and stop."""
-
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths = lengths
-        self.longest = max(lengths)
-        offsets = np.cumsum([0, *lengths], dtype=np.int32)
-        self.spans = list(itertools.pairwise(offsets.tolist()))
-        self.host = torch.from_numpy(offsets)
-        self.device = upload(offsets, device)
-
-
-class Runs:
-    """Paths laid end to end: each is some rows of history, then `new` rows."""
-
-    def __init__(self, paths: list[Ints], new: list[int], nodes: int, device: torch.device) -> None:
-        self.bounds = Bounds([len(path) for path in paths], device)
-        self.new = Bounds(new, device)
-        self._rows = self._kept = None
-        rows = np.concatenate(paths)
-        self.nodes = np.concatenate([path[-n:] for path, n in zip(paths, new, strict=True)])
-        if len(rows) > len(self.nodes):
-            kept = [np.arange(stop - n, stop) for (_, stop), n in zip(self.bounds.spans, new, strict=True)]
-            self._kept = upload(np.concatenate(kept), device)
-        if not len(rows) == len(self.nodes) == nodes:
-            self._rows = upload(rows, device)
-
-    def gather(self, x: Tensor) -> Tensor:
-        """[nodes, ...] -> [rows, ...]"""
-        return x if self._rows is None else _Gather.apply(x, self)
-
-    def scatter(self, x: Tensor, nodes: int) -> Tensor:
-        """The transpose of `gather`, summed in fp32: a shared prefix may have hundreds of terms."""
-        if self._rows is None:
-            return x
-        total = x.new_zeros((nodes, *x.shape[1:]), dtype=torch.float32)
-        return total.index_add_(0, self._rows, x.float()).to(x.dtype)
-
-    def keep_new(self, x: Tensor) -> Tensor:
-        """[rows, ...] -> [new rows, ...]"""
-        return x if self._kept is None else x.index_select(0, self._kept)
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, runs: Runs) -> Tensor:
-        ctx.runs, ctx.nodes = runs, len(x)
-        assert runs._rows is not None
-        return x.index_select(0, runs._rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.runs.scatter(grad, ctx.nodes), None
+    bounds: Bounds
+    sources: Tensor | None
 
 
 @dataclass(frozen=True)
-class Wave:
-    """Runs of a recurrence that can go together. `sources`: [runs], each one's start among the last wave's."""
+class Recurrence:
+    """How a recurrence behind a convolution covers a forest. "Rows" are its waves' sequences, laid end to end."""
 
-    runs: Runs
-    sources: Tensor | None
+    windows: Runs  # each sequence, after the ancestors that its convolution reads
+    trim: Gather  # those -> rows
+    gather: Gather  # nodes -> rows
+    waves: list[Wave]
+    nodes: Gather  # rows -> nodes
 
 
 class Layout:
@@ -178,33 +128,42 @@ class Layout:
                 ends[above[chain]] = max(ends[above[chain]], ends[chain])
         return list(zip(starts.tolist(), stops, ends, strict=True))
 
-    @cached_property
-    def waves(self) -> tuple[list[Wave], Tensor | None]:
-        """A recurrence's schedule, and the order that puts its new rows back into node order.
+    def recurrence(self, history: int) -> Recurrence:
+        """For a convolution that reads `history` earlier nodes.
 
         Branches start from the state saved at a fork where that saves enough rows, and replay their
         history from the last such fork otherwise.
         """
+        return self.remember(("recurrence", history), lambda: self._recurrence(history))
+
+    def _recurrence(self, history: int) -> Recurrence:
         forks = self._state_forks()
         starts = np.union1d(self._starts, forks + 1)
-        members: list[list[tuple[Ints, int, int]]] = []
-        place = {}  # last node of a run -> its index in its wave
+        members: list[list[tuple[Ints, int, int, int]]] = []
+        place = {}  # last node of a sequence -> its index in its wave
         for start, path in zip(starts, self._paths(starts), strict=True):
             saved = np.flatnonzero(np.isin(path[:-1], forks))
             if len(saved) == len(members):
                 members.append([])
             wave = members[len(saved)]
             place[path[-1]] = len(wave)
-            first, source = (saved[-1] + 1, place[path[saved[-1]]]) if len(saved) else (0, 0)
-            wave.append((path[first:], int(path[-1] + 1 - start), source))
+            first, source = (int(saved[-1]) + 1, place[path[saved[-1]]]) if len(saved) else (0, 0)
+            wave.append((path[max(first - history, 0) :], len(path) - first, int(path[-1] + 1 - start), source))
 
         waves: list[Wave] = []
         for wave in members:
-            paths, new, sources = map(list, zip(*wave, strict=True))
-            runs = Runs(paths, new, self.size, self.device)
-            waves.append(Wave(runs, upload(np.array(sources), self.device) if waves else None))
-        order = np.concatenate([wave.runs.nodes for wave in waves]).argsort()
-        return waves, upload(order, self.device) if len(waves) > 1 else None
+            _, lengths, _, sources = map(list, zip(*wave, strict=True))
+            waves.append(Wave(Bounds(lengths, self.device), upload(np.array(sources), self.device) if waves else None))
+        paths, lengths, new, _ = map(list, zip(*itertools.chain(*members), strict=True))
+        read, kept, own = np.concatenate(paths), _tails(list(map(len, paths)), lengths), _tails(lengths, new)
+        rows = read[kept]
+        return Recurrence(
+            windows=Runs(paths, lengths, self.size, self.device),
+            trim=Gather(kept, len(read), self.device),
+            gather=Gather(rows, self.size, self.device),
+            waves=waves,
+            nodes=Gather(own[rows[own].argsort()], len(rows), self.device),
+        )
 
     def _state_forks(self) -> Ints:
         forks = []
@@ -219,3 +178,8 @@ class Layout:
                 replayed = 0
             above.append((end, replayed))
         return np.array(forks, np.int64)
+
+
+def _tails(lengths: list[int], counts: list[int]) -> Ints:
+    """The places of the last `counts` rows of sequences laid end to end."""
+    return np.concatenate([np.arange(stop - n, stop) for stop, n in zip(np.cumsum(lengths), counts, strict=True)])

@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.kernels import fp8
 from trainer.kernels.widening import as_factor, is_widened
 
 WIDENED_ROWS = 2048  # at a time: larger fp32 copies would be paged in anew for each product
@@ -34,28 +36,35 @@ def _(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
 class FusedLora(torch.autograd.Function):
     """x: [rows, in]. dropped: what the adapter reads instead of it, if anything.
 
-    parts, for each projection in turn: weight [out, in], bias or None, A [rank, in] and B [out, rank].
+    parts, for each projection in turn: weight [out, in], its scales if all weights are in FP8, bias or None,
+    A [rank, in] and B [out, rank].
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropped: Tensor | None, scale: float, *parts: Any) -> tuple[Tensor, ...]:
-        weights, biases, downs, ups = (parts[first::4] for first in range(4))
+        weights, scales, biases, downs, ups = (parts[first::5] for first in range(5))
         read = x if dropped is None else dropped
         lows = read @ torch.cat(downs).T * scale
-        ctx.save_for_backward(read, lows, *weights, *downs, *ups)
+        ctx.save_for_backward(read, lows, *weights, *scales, *downs, *ups)
         ctx.scale, ctx.drops = scale, dropped is not None
-        each = zip(lows.chunk(len(ups), 1), ups, weights, biases, strict=True)
+        each = list(zip(lows.chunk(len(ups), 1), ups, weights, biases, strict=True))
+        if scales[0] is not None:
+            return fp8.project(x, weights, scales, [F.linear(low, up, bias) for low, up, _, bias in each])
         return tuple(sum_of_products([low, x], [up.T, weight.T], bias) for low, up, weight, bias in each)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         read, lows, *saved = ctx.saved_tensors
         count = len(grads)
-        weights, downs, ups = saved[:count], saved[count:-count], saved[-count:]
+        weights, scales, downs, ups = (saved[kind * count : (kind + 1) * count] for kind in range(4))
         by_lows = torch.cat([grad @ up for grad, up in zip(grads, ups, strict=True)], 1) * ctx.scale
-        if ctx.drops:
-            by_inputs = sum_of_products(list(grads), weights, None), by_lows @ torch.cat(downs)
+        by_read = by_lows @ torch.cat(downs) if ctx.drops or scales[0] is not None else None
+        if scales[0] is not None:
+            by_x = fp8.project_back(grads, weights, scales, None if ctx.drops else by_read)
+        elif ctx.drops:
+            by_x = sum_of_products(list(grads), weights, None)
         else:
-            by_inputs = sum_of_products([by_lows, *grads], [torch.cat(downs), *weights], None), None
+            by_x = sum_of_products([by_lows, *grads], [torch.cat(downs), *weights], None)
         each = zip((by_lows.T @ read).chunk(count), grads, lows.chunk(count, 1), strict=True)
-        return *by_inputs, None, *(part for by_down, grad, low in each for part in (None, None, by_down, grad.T @ low))
+        by_parts = (part for by_down, grad, low in each for part in (None, None, None, by_down, grad.T @ low))
+        return by_x, by_read if ctx.drops else None, None, *by_parts

@@ -5,14 +5,17 @@ scan: q, k are [rows, key heads, key dim] and are normalised here; v and the res
 decay (a logarithm) and beta are [rows, heads]; states are [sequences, heads, key dim, dim], in fp32.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.kernels.layout import Bounds, upload
+from trainer.kernels.rows import Bounds, upload
 
 CHUNK = 32
+FLA_CHUNK = 64
 
 
 class Fla:
@@ -20,10 +23,8 @@ class Fla:
     def convolve(x: Tensor, weight: Tensor, bounds: Bounds) -> Tensor:
         from fla.modules.causal_conv1d import causal_conv1d
 
-        out, _ = causal_conv1d(
-            x=x[None], weight=weight, activation="silu", cu_seqlens=bounds.device, cu_seqlens_cpu=bounds.host
-        )
-        return out[0]
+        out, _ = causal_conv1d(x=x[None], weight=weight, activation="silu", **_sequences(bounds))
+        return out.squeeze(0)  # the gradient of out[0] would be a copy
 
     @staticmethod
     def scan(
@@ -40,11 +41,16 @@ class Fla:
             initial_state=state,
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
-            cu_seqlens=bounds.device,
-            cu_seqlens_cpu=bounds.host,
+            disable_recompute=torch.is_grad_enabled(),  # only the backward pass differentiates, and at once
+            **_sequences(bounds),
         )
         assert state is not None
-        return out[0], state
+        return out.squeeze(0), state
+
+
+def _sequences(bounds: Bounds) -> dict[str, Any]:
+    """Left to itself, fla would upload the chunks' indices with a copy that waits for the device."""
+    return {"cu_seqlens": bounds.device, "cu_seqlens_cpu": bounds.host, "chunk_indices": bounds.chunks(FLA_CHUNK)}
 
 
 class Reference:

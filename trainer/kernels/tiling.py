@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.kernels.layout import Ints, Layout
+from trainer.kernels.layout import Layout
+from trainer.kernels.rows import Ints
 
 KEY_STEP = 32  # a tile's keys are padded to a multiple of this
 BLOCK_PAIRS = 2**18  # query-key pairs that are scored at a time, for each head

@@ -1,14 +1,14 @@
 """How the decoder blocks run: compiled or not, and with which activations kept."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch._functorch.config
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 
 def find_blocks(module: nn.Module, kinds: set[str]) -> list[nn.Module]:
@@ -34,38 +34,64 @@ def mark_rows(dim: int, *tensors: Tensor) -> None:
 
 
 class BlockRunner:
-    """Stands in for each block's `forward`, inside the engine's hooks. Its settings may change between steps."""
+    """Stands in for each block's `forward`, inside the engine's hooks. Its settings may change between passes."""
 
     def __init__(self, blocks: list[nn.Module]) -> None:
         self.blocks = blocks
         self.recompute = 0  # the first so many blocks keep only their input
         self.offload = False  # and keep it in host memory
-        self._compiled: Callable[..., Any] | None = None
+        self.keep_attention = False  # and, if compiled, attention's output too
+        self._compiled = False
+        self._plain: Callable[..., Any] = _forward
+        self._checkpointed: Callable[..., Any] = _checkpointed
         for index, block in enumerate(blocks):
             block.forward = partial(self._run, index)
             block.register_forward_pre_hook(_require_grad)
 
     def compile(self) -> None:
-        """One graph serves all blocks of a kind: their weights are its inputs."""
-        self._compiled = compile_rows(_forward)
+        """One graph serves all blocks of a kind: their weights are its inputs.
+
+        With the checkpoint inside the graph, the backward pass recomputes only what it reads. That spares the
+        block's last matmul, a quarter of its forward pass.
+        """
+        self._compiled, self._plain = True, compile_rows(_forward)
+        # LoRA's siblings hand their outputs over through an attribute, which is empty again when the block returns.
+        allow_handover = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+        self._checkpointed = allow_handover(compile_rows(_checkpointed))
 
     def _run(self, index: int, *args: Any, **kwargs: Any) -> Any:
-        run = partial(self._call, self.blocks[index], **kwargs)
+        if self._compiled:
+            mark_rows(1, args[0], *kwargs["position_embeddings"])
         if index >= self.recompute or not torch.is_grad_enabled():
-            return run(*args)
-        offload = torch.autograd.graph.save_on_cpu(pin_memory=args[0].is_cuda) if self.offload else nullcontext()
-        with offload:
-            return checkpoint(run, *args, use_reentrant=False)
-
-    def _call(self, block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is None:
-            return _forward(block, hidden, *args, **kwargs)
-        mark_rows(1, hidden, *kwargs["position_embeddings"])
-        return self._compiled(block, hidden, *args, **kwargs)
+            return self._plain(self.blocks[index], *args, **kwargs)
+        with _offloading(args[0]) if self.offload else nullcontext():
+            return self._checkpointed(self.blocks[index], self.keep_attention and self._compiled, args, kwargs)
 
 
 def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
+
+
+def _keeping_attention() -> tuple[Any, Any]:
+    return create_selective_checkpoint_contexts([torch.ops.espalier.attention.default])
+
+
+def _checkpointed(block: nn.Module, keep_attention: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    options: dict[str, Any] = {"context_fn": _keeping_attention} if keep_attention else {}
+    return checkpoint(lambda *inputs: _forward(block, *inputs, **kwargs), *args, use_reentrant=False, **options)
+
+
+def _offloading(hidden: Tensor) -> AbstractContextManager[Any]:
+    """Of what is saved, moves `hidden` alone to the host: a compiled block saves its weights too.
+
+    Both copies are in the order of the device's stream, so the host waits for neither.
+    """
+    address = hidden.data_ptr()  # autograd keeps the hooks, so they must not hold the tensor
+
+    def pack(saved: Tensor) -> tuple[Tensor, torch.device]:
+        return saved.to("cpu", non_blocking=True) if saved.data_ptr() == address else saved, saved.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1], non_blocking=True))
 
 
 def _require_grad(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.kernels.nf4 import read_codes, read_scales
 from trainer.model.embeddings import train_embeddings
 from trainer.model.lora import LoraLinear, initial_lora, join_siblings, lora_targets
 from trainer.model.projection import Form, Projection, find_linears
@@ -56,10 +55,12 @@ class FreshWeights:
 
     def __init__(self, scorer: Scorer, base: Weights, config: Config, device: torch.device) -> None:
         self.base, self.config, self.device = base, config, device
-        self.parameters = {name: (p.shape, p.dtype) for name, p in scorer.lm.named_parameters()}
+        self.shapes = {name: p.shape for name, p in scorer.lm.named_parameters()}
+        projections = {name: module for name, module in scorer.lm.named_modules() if isinstance(module, Projection)}
+        self.quantized = {name: each for name, each in projections.items() if each.weight_scales is not None}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        (shape, dtype), (module, _, kind) = self.parameters[name], name.rpartition(".")
+        shape, (module, _, kind) = self.shapes[name], name.rpartition(".")
 
         def weight(start: int, stop: int) -> Tensor:
             return self.base.read(f"{module}.weight", start, stop).to(self.device, compute_dtype(self.config))
@@ -72,6 +73,6 @@ class FreshWeights:
                 for i in self.config.adapter.token_ids
             ]
             return torch.cat(rows)[start:stop]
-        if kind == "weight_scales":
-            return read_scales(weight, start, stop)
-        return read_codes(weight, start, stop) if dtype == torch.uint8 else self.base.read(name, start, stop)
+        if module in self.quantized and kind != "bias":
+            return self.quantized[module].read_quantized(weight, kind, start, stop)
+        return self.base.read(name, start, stop)

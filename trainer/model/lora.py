@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.config.schema import AdapterConfig
 from trainer.errors import UserError, suggest
+from trainer.kernels import fp8
 from trainer.kernels.lora import FusedLora
 from trainer.model.families import READS_INPUT
 from trainer.model.projection import Form, Projection, find_linears
@@ -31,15 +32,20 @@ class LoraLinear(Projection):
             out, self.ready = self.ready, None
             return out
         dropped = F.dropout(rows, self.dropout) if self.dropout and self.training else None
-        if self.form == "plain":
+        if self.form != "nf4":
             return _fused([self], rows, dropped)[0]
         low = F.linear(rows if dropped is None else dropped, self.lora_A)
-        return self.quantized(rows, F.linear(low * self.scale, self.lora_B, self.bias))
+        return self.nf4_product(rows, F.linear(low * self.scale, self.lora_B, self.bias))
+
+    def parts(self) -> tuple[Tensor | None, ...]:
+        """As `FusedLora` takes them."""
+        unquantized = self.form == "fp8" and self.weight_scales is None
+        weight = fp8.quantize(self.matrix) if unquantized else (self.matrix, self.weight_scales)
+        return *weight, self.bias, self.lora_A, self.lora_B
 
 
 def _fused(layers: list[LoraLinear], rows: Tensor, dropped: Tensor | None = None) -> tuple[Tensor, ...]:
-    parts = [(each.matrix, each.bias, each.lora_A, each.lora_B) for each in layers]
-    return FusedLora.apply(rows, dropped, layers[0].scale, *(part for layer in parts for part in layer))
+    return FusedLora.apply(rows, dropped, layers[0].scale, *(part for layer in layers for part in layer.parts()))
 
 
 def join_siblings(blocks: list[nn.Module]) -> None:
@@ -50,9 +56,10 @@ def join_siblings(blocks: list[nn.Module]) -> None:
 
 
 def _siblings(parent: nn.Module) -> list[LoraLinear]:
-    """With dropout, each one reads an input of its own."""
-    layers = [getattr(parent, name, None) for name in READS_INPUT]
-    return [each for each in layers if isinstance(each, LoraLinear) and each.form == "plain" and not each.dropout]
+    """Those of the first one's form. With dropout, each one reads an input of its own."""
+    named = [getattr(parent, name, None) for name in READS_INPUT]
+    layers = [each for each in named if isinstance(each, LoraLinear) and each.form != "nf4" and not each.dropout]
+    return [each for each in layers if each.form == layers[0].form]
 
 
 def _project_input(parent: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:

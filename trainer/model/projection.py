@@ -1,4 +1,4 @@
-"""A decoder's linear layers, with their weight kept plain, in NF4, or multiplied in FP8."""
+"""A decoder's linear layers, with their weight kept plain, in NF4 or in FP8."""
 
 from typing import Any, Literal
 
@@ -32,9 +32,22 @@ class Projection(nn.Module):
         blocks, rest = divmod(base.weight.numel(), nf4.BLOCK)
         unaligned = self.in_features % fp8.ALIGNMENT or self.out_features % fp8.ALIGNMENT
         self.form = "plain" if (rest if form == "nf4" else unaligned) else form
+        self.weight_scales: nn.Parameter | None
+        self.register_parameter("weight_scales", None)
         if self.form == "nf4":
-            self.weight = nn.Parameter(base.weight.new_empty(blocks, nf4.BLOCK // 2, dtype=torch.uint8), False)
-            self.weight_scales = nn.Parameter(base.weight.new_empty(blocks), False)
+            self._store_quantized(blocks, nf4.BLOCK // 2)
+        elif self.form == "fp8" and not (self.weight.requires_grad or self.transposed):
+            self._store_quantized(self.out_features, self.in_features)
+
+    def _store_quantized(self, rows: int, row_bytes: int) -> None:
+        self.weight_scales = nn.Parameter(self.weight.new_empty(rows), False)
+        self.weight = nn.Parameter(self.weight.new_empty(rows, row_bytes, dtype=torch.uint8), False)
+
+    def read_quantized(self, original: nf4.Reader, name: str, start: int, stop: int) -> Tensor:
+        """A stretch of the flattened `weight` or `weight_scales`, made from the original weight."""
+        if self.form == "nf4":
+            return (nf4.read_codes if name == "weight" else nf4.read_scales)(original, start, stop)
+        return (fp8.read_codes if name == "weight" else fp8.read_scales)(original, self.in_features, start, stop)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.project(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
@@ -46,11 +59,9 @@ class Projection(nn.Module):
 
     def project(self, rows: Tensor) -> Tensor:
         """[rows, in] -> [rows, out]"""
-        return F.linear(rows, self.matrix, self.bias) if self.form == "plain" else self.quantized(rows, self.bias)
+        if self.form == "fp8":
+            return fp8.Fp8Linear.apply(rows, self.matrix, self.weight_scales, self.bias)
+        return F.linear(rows, self.matrix, self.bias) if self.form == "plain" else self.nf4_product(rows, self.bias)
 
-    def quantized(self, rows: Tensor, start: Tensor | None) -> Tensor:
-        """The NF4 or FP8 product, plus `start`."""
-        if self.form == "nf4":
-            return nf4.nf4_product(rows, self.weight, self.weight_scales, not self.transposed, start)
-        out = fp8.Fp8Linear.apply(rows, self.matrix)
-        return out if start is None else out + start
+    def nf4_product(self, rows: Tensor, start: Tensor | None) -> Tensor:
+        return nf4.nf4_product(rows, self.weight, self.weight_scales, not self.transposed, start)

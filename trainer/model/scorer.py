@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.kernels.head import Exponentials, Scoring, exponentials, target_logprobs
-from trainer.kernels.layout import Kernels, Layout, upload
+from trainer.kernels.layout import Kernels, Layout
+from trainer.kernels.rows import upload
 from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
 from trainer.model.families import FAMILIES, why_unpacked
 from trainer.packing import Forest

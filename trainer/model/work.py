@@ -1,8 +1,9 @@
 """What a model's arithmetic costs, read off its skeleton."""
 
-import torch
+from torch import nn
 
 from trainer.kernels.choose import AttentionShape, DeltaShape
+from trainer.model.projection import Projection
 from trainer.model.qwen3_5 import ForestDeltaNet
 from trainer.model.scorer import Scorer
 from trainer.packing import Cost
@@ -17,17 +18,21 @@ def mixer_shapes(scorer: Scorer) -> tuple[AttentionShape, DeltaShape | None]:
     return attention, next((m.shape for m in scorer.modules() if isinstance(m, ForestDeltaNet)), None)
 
 
-def _flops(matrix: torch.Tensor) -> int:
-    weights = matrix.numel() * (2 if matrix.dtype == torch.uint8 else 1)  # NF4 keeps two in a byte
-    return weights * (6 if matrix.requires_grad else 4)
+def _flops(module: nn.Module) -> int:
+    """For a token, in the module's own matrices."""
+    packed = isinstance(module, Projection) and module.form == "nf4"  # two weights a byte
+    return sum(
+        matrix.numel() * (2 if packed and matrix is module.weight else 1) * (6 if matrix.requires_grad else 4)
+        for matrix in module.parameters(recurse=False)
+        if matrix.ndim == 2
+    )
 
 
 def training_flops(scorer: Scorer) -> Cost:
     """FLOPs of the forward and backward passes, recomputation aside. Call it before the model is sharded."""
     config = scorer.lm.config
-    head = scorer.lm.get_output_embeddings().weight
-    token = sum(_flops(p) for block in scorer.runner.blocks for p in block.parameters() if p.ndim == 2)
-    target = _flops(head)
+    token = sum(_flops(module) for block in scorer.runner.blocks for module in block.modules())
+    target = _flops(scorer.lm.get_output_embeddings())
     if scorer.unpacked:
         return Cost(max(token, 1), 0, target)
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.packing.forest import Example, Forest, Ints, common_prefix, prefix_order
+from trainer.packing.forest import Example, Forest, Ints, build_forest, common_prefix, prefix_order
 
 Floats = NDArray[np.float64]
 Group = Sequence[Example]
@@ -215,6 +215,15 @@ class Packer:
     cost: Cost
     synchronous: bool = False  # ranks wait for each other in every micro-batch, so each must be even too
     rows_per_token: float = GATHERED_PER_TOKEN
+    least_saving: float = 0.0  # the share of a micro-batch's tokens that sharing must save, to repay its gathers
+
+    def forest(self, examples: Sequence[Example]) -> Forest:
+        """One micro-batch. Samples that share little, such as a chat header, stay apart if the budget has room."""
+        share, total = self.mode == "tree", sum(len(example.tokens) for example in examples)
+        if share and total <= self.tokens:
+            ordered = [examples[i].tokens for i in prefix_order(examples)]
+            share = sum(common_prefix(a, b) for a, b in pairwise(ordered)) >= self.least_saving * total
+        return build_forest(examples, share)
 
     def fits(self, group: Group) -> bool:
         """Whether a group's examples can be kept in one micro-batch."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from trainer.kernels import recurrent, tiling, varlen
 from trainer.kernels.choose import AttentionShape, DeltaShape
 
-FLA_CHUNK = 64
 FLASH_PADDING = 128  # rows that FlashAttention adds to each sequence's fp32 gradient
 
 
@@ -54,7 +53,7 @@ def delta_bytes(shape: DeltaShape, load: Load, device: str, itemsize: int) -> in
         row = 2 * channels * itemsize + 4 * (4 * own_keys + 2 * keys + 7 * values + 10 * shape.heads * chunk)
         row += 4 * state // chunk
     else:
-        chunk = FLA_CHUNK
+        chunk = recurrent.FLA_CHUNK
         # The inputs; w and the keys' two gradients; u, the new values, the output and three gradients;
         # the chunk's matrices; each chunk's state and its gradient.
         row = itemsize * (channels + 3 * keys + 6 * values + 3 * shape.heads * chunk + 2 * state // chunk)
