@@ -1,203 +1,167 @@
-"""Counts what predicts GPU speed, with no GPU: Qwen3.5-9B LoRA, against a plain Transformers + PEFT loop.
+"""Counts a GPU's work at full size and with default settings, beside a plain Transformers + PEFT loop.
 
-python -m bench.counts
+    python -m tests.nullgpu -m bench.counts            # the table in docs/performance.md
+    python -m tests.nullgpu -m bench.counts llama70b_lora
 
-FLOPs are those of the matrix products outside the mixers, at full size on meta tensors. Operator calls, host
-reads and recompilations are counted in real CPU steps of a model with the same 32 layers but narrow ones. A
-mixer counts as one call in each direction for both, as each would hand it to a kernel library.
+It runs on the stand-in GPU, which computes nothing: these are counts, not speeds.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
-from unittest.mock import patch
+import argparse
+import multiprocessing
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import peft
 import torch
-import torch._inductor.config
 import transformers
-from torch import Tensor
 from torch._dynamo.utils import counters
-from torch.utils.flop_counter import FlopCounterMode
-from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from bench.shapes import RandomWeights, shape_config
+from bench.shapes import shape_config
+from bench.traffic import compiled_bytes, delta_copy_bytes
+from tests.nullgpu import counts, measure
+from tests.nullgpu.weightless import weightless_learner
 from trainer.batch import Datum
 from trainer.config import load_config
-from trainer.kernels.head import BLOCK_LOGITS
-from trainer.kernels.layout import Kernels
+from trainer.environment import configure
 from trainer.learner import Learner
-from trainer.model.build import adapt
-from trainer.model.scorer import DeviceForest
-from trainer.model.skeleton import build_skeleton
-from trainer.packing import Example, build_forest
+from trainer.objectives import cross_entropy
+from trainer.planner import Workload
 
-TOKENS = 4096
-NARROW = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 512, "head_dim": 32}
-NARROW |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-NO_KERNEL: tuple[str, ...] = (
-    "view",
-    "reshape",
-    "transpose",
-    "squeeze",
-    "slice",
-    "select",
-    "expand",
-    "detach",
-    "empty",
-    "split",
-)
-NO_KERNEL += ("permute", "as_strided", "chunk", "narrow", "flatten", "reinterpret", "alias", "numpy_T", "resolve_")
-Step = Callable[[np.ndarray], None]
+Figures = dict[str, float | str]
+HEADER = 3  # tokens that all chats begin with
+STEPS = 4  # the first warms up, and of the others the one with the most launches is reported
 
 
-def stand_in_mixers() -> Any:
-    """One cheap call for each of Transformers' mixers, with a gradient for every input."""
+@dataclass(frozen=True)
+class Job:
+    """Every token is a target. Lengths are log-normal around `typical`, or all `longest` with nothing shared."""
 
-    class Mixer(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, shaped: Tensor, *others: Tensor) -> Tensor:
-            ctx.others = [(x.shape, x.dtype) for x in others]
-            return shaped.clone()
+    shape: str
+    overrides: tuple[str, ...]
+    ranks: int
+    longest: int
+    typical: int | None = None
 
-        @staticmethod
-        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-            return grad.clone(), *(grad.new_empty(shape, dtype=dtype) for shape, dtype in ctx.others)
+    def steps(self) -> Iterator[list[np.ndarray]]:
+        generator, size = np.random.default_rng(0), load_config(self.overrides).train.batch_size
+        while True:
+            if self.typical is None:
+                yield [np.full(self.longest, number, np.int32) for number in range(size)]
+                continue
+            lengths = (self.typical * generator.lognormal(-0.12, 0.5, size)).astype(int).clip(1, self.longest - HEADER)
+            yield [
+                np.concatenate([np.arange(HEADER), generator.integers(1000, size=n)], dtype=np.int32) for n in lengths
+            ]
 
-    transformers.AttentionInterface.register(
-        "stand_in", lambda _, q, k, v, *a, **o: (Mixer.apply(q.transpose(1, 2), k, v), None)
-    )
-    return patch.multiple(
-        modeling_qwen3_5,
-        torch_chunk_gated_delta_rule=lambda q, k, v, g, beta, **_: (Mixer.apply(v, q, k, g, beta), None),
-        causal_conv1d_fn=lambda x, *_, **__: x,
-    )
+    def workload(self) -> Workload:
+        steps = [step for step, _ in zip(self.steps(), range(16), strict=False)]
+        tokens = sum(len(sample) for step in steps for sample in step) // len(steps)
+        return Workload(self.longest, tokens, 50 * tokens, self.typical).with_sharing(steps)
 
 
-def plain_model(config: Any, recompute: bool = False) -> Any:
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="stand_in")
+def espalier(job: Job, *more: str, **changes: int) -> Figures:
+    """`changes` go into the model's config."""
+    with tempfile.TemporaryDirectory() as cache:
+        overrides = [*job.overrides, *more, f"cache.dir={cache}"]
+        start = partial(weightless_learner, job.shape, overrides, job.ranks, job.workload(), **changes)
+        before = counts()
+        learner = start()
+        first = counts() - before
+        figures = _worst_step(job, partial(_our_step, learner)) | {"settings": learner.describe()[2]}
+        learner.engine.scorer.to("meta")  # room for the next learner
+        del learner
+        again = measure(start)
+    return figures | {"start-up TFLOP": first.matmul_flops / 1e12, "requeue TFLOP": again.matmul_flops / 1e12}
+
+
+def _our_step(learner: Learner, samples: list[np.ndarray]) -> Figures:
+    batch = learner.pack([Datum(sample, np.roll(sample, -1)) for sample in samples])
+    forests, graphs = [micro.forest for micro in batch.micro_batches], counters["stats"]["unique_graphs"]
+    with compiled_bytes() as moved:
+        figures = _count(lambda: (learner.run(batch, cross_entropy, 1.0), learner.optim_step()))
+    tokens, targets = (sum(len(getattr(forest, part)) for forest in forests) for part in ("tokens", "nodes"))
+    figures |= {"tokens": tokens, "micro-batches": len(forests), "compiled kernels' GB": sum(moved) / 1e9}
+    figures["compilations"] = counters["stats"]["unique_graphs"] - graphs
+    if "delta" in learner.kernels_in_use:
+        return figures | {"DeltaNet's copies, kB a token": delta_copy_bytes(learner, forests[0]) / 1e3}
+    needed = (tokens * learner.flops.token + targets * learner.flops.target) / 1e12
+    return figures | {"recomputed, %": 100 * (float(figures["matmul TFLOP"]) / needed - 1)}
+
+
+def plain(job: Job, recompute: bool = False) -> Figures:
+    """One rank's share of the samples, one at a time, so with no padding. Nothing is compiled."""
+    configure(load_config())
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(shape_config(job.shape), dtype=torch.bfloat16)
     if recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
-    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
-
-
-def summed_flops(lefts: list[torch.Size], rights: list[torch.Size], *_: Any, **__: Any) -> int:
-    return sum(2 * left.numel() * right[1] for left, right in zip(lefts, rights, strict=True))
-
-
-def flops_per_token(trained: float) -> Iterator[tuple[str, float]]:
-    meta, first = torch.device("meta"), TOKENS - round(trained * TOKENS)
-    scorer = adapt(build_skeleton(shape_config("qwen3.5-9b"), torch.bfloat16), load_config()).to(meta)
-    tokens = np.arange(TOKENS, dtype=np.int32)
-    forest = build_forest([Example(tokens, np.arange(first, TOKENS), np.arange(first, TOKENS))], share=True)
-    with FlopCounterMode(display=False, custom_mapping={torch.ops.espalier.sum_of_products: summed_flops}) as counter:
-        scorer(DeviceForest(forest, meta, Kernels())).sum().backward()
-    yield "Espalier", counter.get_total_flops() / TOKENS
-    for name, recompute in [("plain", False), ("plain, recomputing", True)]:
-        with meta:
-            model, ids = plain_model(shape_config("qwen3.5-9b"), recompute), torch.arange(TOKENS)[None]
-        with FlopCounterMode(display=False) as counter:
-            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        yield name, counter.get_total_flops() / TOKENS
-
-
-def espalier_step(compiled: str) -> Step:
-    config = load_config(["model.path=random", f"compile={compiled}"])
-    scorer = adapt(build_skeleton(shape_config("qwen3.5-9b", **NARROW), torch.bfloat16), config)
-    learner = Learner(config, model=(scorer, RandomWeights(torch.device("cpu"))))
-
-    def step(tokens: np.ndarray) -> None:
-        learner.forward_backward([Datum(tokens[:-1], tokens[1:])])
-        learner.optim_step()
-
-    return step
-
-
-def plain_step() -> Step:
-    model = plain_model(shape_config("qwen3.5-9b", **NARROW))
+        model.gradient_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
 
-    def step(tokens: np.ndarray) -> None:
-        ids = torch.from_numpy(tokens)[None]
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+    def step(samples: list[np.ndarray]) -> None:
+        for sample in samples:
+            ids = torch.from_numpy(sample).long().pin_memory().cuda(non_blocking=True)[None]
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
 
-    return step
+    def counted(samples: list[np.ndarray]) -> Figures:
+        ours = samples[:: job.ranks]
+        return _count(partial(step, ours)) | {"tokens": sum(map(len, ours)), "micro-batches": len(ours)}
+
+    return _worst_step(job, counted)
 
 
-def launches(event: Any) -> int:
-    """Calls that would start a kernel: the innermost operators that compute, or a mixer or fused call whole."""
-    name = event.name
-    if (
-        name.startswith(
-            (
-                "espalier::attention",
-                "espalier::gated_delta",
-                "aten::_foreach",
-                "aten::_fused",
-                "aten::mm",
-                "aten::addmm",
+def _count(step: Callable[[], object]) -> Figures:
+    torch.cuda.reset_peak_memory_stats()
+    work = measure(step)
+    peak = torch.cuda.memory_stats()["active_bytes.all.peak"] / 2**30
+    flops = {"matmul TFLOP": work.matmul_flops / 1e12, "of which in FP8": work.fp8_flops / 1e12}
+    return {"launches": work.launches, "syncs": work.syncs, "peak GiB": peak, **flops}
+
+
+def _worst_step(job: Job, step: Callable[[list[np.ndarray]], Figures]) -> Figures:
+    _, *steps = (step(samples) for samples, _ in zip(job.steps(), range(STEPS), strict=False))
+    return max(steps, key=lambda figures: figures["launches"])
+
+
+COT = Job("qwen3.5-9b", ("+exp=qwen9b_cot",), ranks=8, longest=4096, typical=1050)
+LLAMA = Job("llama-3-8b", ("train.batch_size=2",), ranks=1, longest=4096)
+LARGE = Job("llama-3.3-70b", ("+exp=llama70b_lora",), ranks=4, longest=16384, typical=1050)
+ROWS: dict[str, Callable[[], Figures]] = {
+    "qwen9b_cot": partial(espalier, COT),
+    "qwen9b_cot_fp8": partial(espalier, COT, "precision=fp8"),
+    "qwen9b_cot_plain": partial(plain, COT),
+    "llama8b": partial(espalier, LLAMA),
+    "llama8b_plain": partial(plain, LLAMA),
+    "llama8b_recomputed": partial(espalier, LLAMA, "parallel.recompute=all"),
+    "llama8b_recomputed_plain": partial(plain, LLAMA, recompute=True),
+    "llama70b_lora": partial(espalier, LARGE),
+    "llama70b_lora_long": partial(espalier, Job(LARGE.shape, LARGE.overrides, LARGE.ranks, LARGE.longest, 4000)),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    names = parser.parse_args(argv).rows or list(ROWS)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
+        for name in names:
+            figures = apart.submit(ROWS[name]).result()
+            shown = (
+                f"{key}: {value:,.1f}" if isinstance(value, float) else f"{key}: {value}"
+                for key, value in figures.items()
             )
-        )
-        or "cpp_fused" in name
-    ):
-        return 1
-    inner = sum(map(launches, event.cpu_children))
-    if (
-        inner
-        or not name.startswith("aten::")
-        or name in ("aten::t", "aten::to", "aten::item", "aten::_local_scalar_dense")
-    ):
-        return inner
-    return int("index_select" in name or not any(word in name for word in NO_KERNEL))
-
-
-def host_reads(step: Step, tokens: np.ndarray) -> int:
-    """Calls of `item` and `cpu`, each of which waits for a GPU."""
-    reads = []
-
-    def counted(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-        def call(tensor: Tensor) -> Any:
-            reads.append(method)
-            return method(tensor)
-
-        return call
-
-    with patch.multiple(Tensor, item=counted(Tensor.item), cpu=counted(Tensor.cpu)):
-        step(tokens)
-    return len(reads)
-
-
-def main() -> None:
-    torch._inductor.config.cpp.enable_kernel_profile = True
-    as_on_a_gpu = patch("trainer.kernels.widening.has_bf16_products", lambda: True)
-    with stand_in_mixers(), as_on_a_gpu, patch.dict(BLOCK_LOGITS, meta=BLOCK_LOGITS["cuda"]):
-        for trained in (1.0, 0.5):
-            for name, flops in flops_per_token(trained):
-                print(f"{name:<20} {trained:.0%} targets: {flops / 1e9:.1f} GFLOP a token")
-        rng = np.random.default_rng(0)
-        for name, step in [
-            ("Espalier", espalier_step("on")),
-            ("Espalier, eager", espalier_step("off")),
-            ("plain", plain_step()),
-        ]:
-            step(rng.integers(512, size=100))
-            graphs = counters["stats"]["unique_graphs"]
-            for length in (37, 64, 211, 150):
-                step(rng.integers(512, size=length))
-            with torch.profiler.profile() as profile:
-                step(rng.integers(512, size=128))
-            calls = sum(launches(event) for event in profile.events() if event.cpu_parent is None)
-            again = counters["stats"]["unique_graphs"] - graphs
-            print(
-                f"{name:<20} {calls:,} operator calls a micro-batch and update ({calls / TOKENS:.2f} a token), "
-                f"{host_reads(step, rng.integers(512, size=90))} host reads, {again} recompilations over 5 new lengths"
-            )
+            print(name, *shown, sep="\n  ", flush=True)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,8 @@ LossFunction = Callable[[Sequence[Datum], list[Tensor]], Tensor]
 Passed = tuple[Tensor, float, float]  # all ranks' log-probabilities on the host; seconds computing, and waiting
 ROUND_TOKENS = {"cuda": 8, "cpu": 32}  # a GPU's products like aligned sizes, and a CPU generates code for each size
 COMPILE_FLOPS = {"cuda": 2e16, "cpu": 4e13}  # a rank's work from which compiling pays for itself
+# What the mixers' gathers along shared prefixes add to a micro-batch's time on a GPU, estimated from their bytes.
+GATHERING = {"attention": 0.01, "delta": 0.04}
 
 
 @dataclass(frozen=True)
@@ -92,10 +94,10 @@ class Learner:
         self.flops = training_flops(scorer)
         self.unreached = out_of_reach(scorer.lm, scorer.runner.blocks) if config.adapter.name != "none" else []
         self.kernels = Kernels() if scorer.unpacked else choose_kernels(config, self.world, *mixer_shapes(scorer))
+        self.compiled = not scorer.unpacked and self._worth_compiling(workload)
         settings = choose_settings(config, scorer, self.world, workload)
         weights = FreshWeights(scorer, base, config, device)
         self.engine = build_engine(Setup(settings.engine, scorer, weights, dtype, config, self.world))
-        self.compiled = not scorer.unpacked and self._worth_compiling(workload)
         if self.compiled:
             scorer.compile_regions()
         self.apply(settings)
@@ -112,9 +114,15 @@ class Learner:
         mode = "none" if scorer.unpacked else self.config.packing.name
         synchronous = settings.engine not in ("ddp", "zero1")
         # No more gathered rows than memory was planned for. A CPU's attention does not gather by path.
-        rows = self._workload.rows_per_token if self.world.device.type == "cuda" else math.inf
-        self.packer = Packer(mode, settings.tokens, self.flops, synchronous, rows)
-        scorer.runner.recompute, scorer.runner.offload = settings.recompute, settings.offload_activations
+        gathers = self.kernels.attention != "cpu-tiles"
+        rows = self._workload.rows_per_token if gathers else math.inf
+        least_saving = max(GATHERING[mixer] for mixer in self.kernels_in_use) if gathers else 0.0
+        self.packer = Packer(mode, settings.tokens, self.flops, synchronous, rows, least_saving)
+        scorer.runner.offload, scorer.runner.keep_attention = settings.offload_activations, settings.keep_attention
+
+    def recomputed(self, tokens: int) -> int:
+        """How many blocks a micro-batch of this size recomputes."""
+        return self.settings.recomputed(tokens, self._workload.longest, len(self.engine.scorer.runner.blocks))
 
     @property
     def kernels_in_use(self) -> dict[str, str]:
@@ -130,13 +138,18 @@ class Learner:
         scorer, settings = self.engine.scorer, self.settings
         kernels = ", ".join(f"{operation} {name}" for operation, name in self.kernels_in_use.items())
         trained = sum(piece.shape.numel() for piece in self.engine.masters().values())
-        offloaded = ", their inputs offloaded" if settings.offload_activations else ""
+        in_budget = self.recomputed(settings.tokens)
+        notes = {
+            f" ({settings.recompute} for the longest sample)": in_budget != settings.recompute,
+            ", their inputs offloaded": settings.offload_activations,
+            ", except for attention": settings.keep_attention and settings.recompute,
+        }
         lines = [
             f"Engine: {settings.engine} on {self.world.size} x {self.world.device.type}, {self.config.precision}, "
             f"{trained:,} trained weights.",
             f"Kernels: {kernels}; blocks are {'' if self.compiled else 'not '}compiled.",
-            f"Packing: {self.packer.mode}, {settings.tokens:,} tokens a micro-batch; {settings.recompute} of "
-            f"{len(scorer.runner.blocks)} blocks recomputed{offloaded}.",
+            f"Packing: {self.packer.mode}, {settings.tokens:,} tokens a micro-batch; {in_budget} of "
+            f"{len(scorer.runner.blocks)} blocks recomputed{''.join(note for note, holds in notes.items() if holds)}.",
         ]
         if scorer.unpacked:
             lines.append(f"This model runs one sample at a time through its own forward: {scorer.unpacked}.")
@@ -205,6 +218,7 @@ class Learner:
             for micro in batch.micro_batches:
                 forest = DeviceForest(micro.forest.rounded(multiple), device, self.kernels)
                 index = upload(micro.index, device)
+                self.engine.scorer.runner.recompute = self.recomputed(len(micro.forest.tokens))
                 logprobs = self.engine.forward(forest)[: len(index)]  # none of a filler's
                 flat[index] = logprobs.detach()
                 if scale is not None:
@@ -220,9 +234,16 @@ class Learner:
         if self.config.compile != "auto":
             return self.config.compile == "on"
         kind = self.world.device.type
-        if not shutil.which("g++"):
-            log.warning("Nothing is compiled, because there is no g++ on the PATH.")
+        # A GPU trains compiled however short the run is: memory is planned for it, and a trial run should be like
+        # the real one.
+        wanted = kind == "cuda" and (workload.trains or workload.run_tokens is None)
+        if not wanted and (workload.run_tokens or 0) * self.flops.token / self.world.size <= COMPILE_FLOPS[kind]:
             return False
-        if workload.run_tokens is None:
-            return kind == "cuda"
-        return workload.run_tokens * self.flops.token / self.world.size > COMPILE_FLOPS[kind]
+        if all(self.world.gather(bool(shutil.which("g++")))):
+            return True
+        if kind == "cuda":
+            raise UserError(
+                "Compiling needs g++ on every node's PATH. Install it, or accept slower steps: compile=off."
+            )
+        log.warning("Nothing is compiled, because there is no g++ on the PATH.")
+        return False

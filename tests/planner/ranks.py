@@ -7,14 +7,22 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from torch.distributed._tools.mem_tracker import MemTracker
 
-from bench.memory import Totals
 from tests.planner.meters import Allocator, Small, cpus
 from trainer.distributed import Job
 from trainer.planner import Workload
 from trainer.planner.trial import fit
 
 WIDE = {"hidden_size": 480, "intermediate_size": 1280, "num_hidden_layers": 4}
+
+
+class Totals(MemTracker):
+    """Without the figures by module, which allow only one micro-batch and no frozen weights."""
+
+    def _pre_fw_hook(self, *_): ...
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
 
 
 def ratio(world, *overrides):

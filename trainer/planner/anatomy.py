@@ -1,7 +1,7 @@
 """A model as the planner sees it: the weights of each part, and the activations of one block of each kind."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainer.kernels.head import exponentials
 from trainer.model.scorer import Scorer
 from trainer.model.work import mixer_shapes, training_flops
+from trainer.planner.fusion import trace_compiled
 from trainer.planner.trace import TOKENS, Moment, Size, Trace, trace
 
 
@@ -23,6 +24,13 @@ class Weights:
     def of(cls, parameters: Iterable[Tensor]) -> "Weights":
         each = list(parameters)
         return cls(sum(p.nbytes for p in each if not p.requires_grad), sum(p.numel() for p in each if p.requires_grad))
+
+
+@dataclass(frozen=True)
+class Activations:
+    blocks: list[Trace]
+    last: Trace  # the final norm; of an unpacked model, the head too
+    bytes_per_logit: float = 0.0
 
 
 class Anatomy:
@@ -46,16 +54,17 @@ class Anatomy:
         self.mixers = None if self.unpacked else mixer_shapes(scorer)
         self.window = getattr(lm.config, "sliding_window", None)
         if self.unpacked:
-            self.traces = [_rough(block, lm.config, self.itemsize) for block in blocks]
             # Logits with a soft cap, their log-softmax and the gradients of both.
             logits = Size(token=self.vocabulary * (16 + 4 * self.itemsize) + 16 * self.width)
             rest = Size() if blocks else _rough(lm, lm.config, self.itemsize).moments[0].live
-            self.last = Trace((Moment(Size(*map(sum, zip(logits, rest, strict=True)))),))
-            self.bytes_per_logit = 0.0
+            last = Trace((Moment(Size.total([logits, rest])),))
+            self.eager = self.compiled = Activations([_rough(each, lm.config, self.itemsize) for each in blocks], last)
         else:
-            self._measure(lm, blocks, dtype)
+            self.eager, self.compiled = (self._measure(lm, blocks, dtype, each) for each in (trace, trace_compiled))
 
-    def _measure(self, lm: Any, blocks: list[nn.Module], dtype: torch.dtype) -> None:
+    def _measure(
+        self, lm: Any, blocks: list[nn.Module], dtype: torch.dtype, trace: Callable[..., Trace]
+    ) -> Activations:
         def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -70,12 +79,11 @@ class Anatomy:
 
         kinds = [tuple((name, p.shape, p.requires_grad) for name, p in block.named_parameters()) for block in blocks]
         traces = {kind: measure(block, **inputs) for kind, block in dict(zip(kinds, blocks, strict=True)).items()}
-        self.traces = [traces[kind] for kind in kinds]
-        self.last = measure(lm.model.norm)
 
         floor, columns = empty(TOKENS, dtype=torch.float32), 4096
-        softmax = trace(lambda x: exponentials(x, floor, lm.lm_head.cap)[1], empty(TOKENS, columns))
-        self.bytes_per_logit = max(moment.live.token for moment in softmax.moments) / columns
+        softmax = trace(lambda x: exponentials(x, floor, lm.lm_head.cap)[0], empty(TOKENS, columns))
+        per_logit = max(moment.live.token for moment in softmax.moments) / columns
+        return Activations([traces[kind] for kind in kinds], measure(lm.model.norm), per_logit)
 
 
 def _rough(block: nn.Module, config: Any, itemsize: int) -> Trace:

@@ -1,4 +1,4 @@
-"""A rank's memory through one micro-batch of a step that accumulates, with blocks that are not compiled."""
+"""A rank's memory through one micro-batch of a step that accumulates."""
 
 from dataclasses import astuple, dataclass, replace
 from functools import cache, partial
@@ -22,8 +22,24 @@ GIB = 2**30
 class Settings:
     engine: str
     tokens: int  # a micro-batch's budget
-    recompute: int  # blocks
+    recompute: int  # blocks, in the largest micro-batch: a full one, or the longest sample
     offload_activations: bool
+    keep_attention: bool = False  # recomputed blocks keep attention's output
+    recompute_in_budget: int | None = None  # blocks, in a full micro-batch; None holds all of them to `recompute`
+
+    def recomputed(self, tokens: float, longest: int, blocks: int) -> int:
+        """How many blocks a micro-batch of this size recomputes.
+
+        Activations grow with tokens times kept blocks, so the blocks that fit are linear in 1 / tokens. Between the
+        two sizes that are known to fit, that is interpolated. Below them, the kept activations stay as large.
+        """
+        if self.recompute_in_budget is None or tokens >= max(self.tokens, longest):
+            return self.recompute
+        in_budget, at_most = blocks - self.recompute_in_budget, blocks - self.recompute
+        if tokens <= self.tokens:
+            return max(blocks - int(in_budget * self.tokens / tokens), 0)
+        nearness = (1 / tokens - 1 / longest) / (1 / self.tokens - 1 / longest)
+        return self.recompute - int(nearness * (in_budget - at_most))
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,10 @@ class MemoryModel:
         self.config, self.anatomy, self.cluster, self.workspace = config, anatomy, cluster, workspace
         self.packs = config.packing.name != "none" and not anatomy.unpacked
         self.shares = self.packs and config.packing.name == "tree"
+        # On a CPU, `auto` depends on the run's length, and the larger figure is taken.
+        automatic = config.compile == "auto" and cluster.device == "cuda"
+        self.compiled = not anatomy.unpacked and (automatic or config.compile == "on")
+        self.activations = anatomy.compiled if self.compiled else anatomy.eager
         self.placement = cache(lambda engine: Placement(engine, config, anatomy, cluster))
 
     @property
@@ -97,14 +117,14 @@ class MemoryModel:
 
         add(1, 0, (hidden, (table + waiting) * anatomy.trains_embedding, 0))
         stored = float(hidden)  # the embeddings, which the graph holds as its leaf
-        for number, trace in enumerate(anatomy.traces):
+        for number, trace in enumerate(self.activations.blocks):
             recomputed = number < settings.recompute
-            add(number + 2, stored + hidden * recomputed, working(trace))
+            add(number + 2, stored + hidden * (recomputed and not self.compiled), working(trace))
             if recomputed:
-                stored += 0 if offloaded else hidden
+                stored += hidden * (not offloaded) + trace.attention.at(load.tokens) * settings.keep_attention
             else:
                 stored += trace.kept.at(load.tokens)
-        add(len(units) - 2, stored, working(anatomy.last), *self._head(load, hidden, table))
+        add(len(units) - 2, stored, working(self.activations.last), *self._head(load, hidden, table))
 
         # A root is reduced last, and a CPU takes a gradient's norm in fp64.
         root = anatomy.root.trained * (4 + max(anatomy.itemsize, 4 / place.shards)) * place.fsdp
@@ -138,13 +158,13 @@ class MemoryModel:
 
     def _head(self, load: Load, hidden: int, table: int) -> list[tuple[float, float, float]]:
         """Every token is taken to be a target."""
-        anatomy = self.anatomy
+        anatomy, activations = self.anatomy, self.activations
         if anatomy.unpacked:
-            live = anatomy.last.moments[0].live.at(load.tokens)
+            live = activations.last.moments[0].live.at(load.tokens)
             return [(live, table * anatomy.trains_head, 2 * table * self.widens)]
         height, words = BLOCK_LOGITS[self.cluster.device]
         rows, words = min(load.tokens, height), min(anatomy.vocabulary, words)
-        block, around = rows * words * anatomy.bytes_per_logit, anatomy.last.kept.at(load.tokens) + 3 * hidden
+        block, around = rows * words * activations.bytes_per_logit, activations.last.kept.at(load.tokens) + 3 * hidden
         widened = 4 * (rows + words) * anatomy.width * self.widens  # its logits are in fp32 at some point anyway
         phases: list[tuple[float, float, float]] = [(around + block + 4 * rows * anatomy.width, 0, widened)]
         if anatomy.trains_head:

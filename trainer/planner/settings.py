@@ -2,6 +2,9 @@
 
 import logging
 from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from math import ceil
 
 from trainer.config import Config
@@ -21,6 +24,7 @@ CPU_SAMPLES = 1.5  # a CPU's largest budget, in longest samples
 GPU_TOKENS = 4096  # below this a GPU's matrix products lose speed, so blocks are recomputed instead
 ROOMY_GPU_TOKENS = 16384  # above this only shared prefixes gain
 PREFIXES = 8  # a budget of so many shared prefixes repeats little of them
+LITTLE_SHARED = 0.1
 ROUND = 256
 
 
@@ -47,20 +51,35 @@ def choose(model: MemoryModel, workload: Workload) -> Settings:
     recompute = {"auto": None, "all": blocks}.get(str(model.config.parallel.recompute), model.config.parallel.recompute)
     counts = range(blocks + 1) if recompute is None else [min(int(recompute), blocks)]
 
-    def peak(settings: Settings) -> float:
+    def peak(settings: Settings, workload: Workload = workload) -> float:
         return model.peak(settings, workload).total
 
-    def leanest_needed(engine: str, tokens: int, offload: bool) -> Settings:
-        ladder = [Settings(engine, tokens, count, offload) for count in counts]
-        return ladder[bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda each: peak(each) <= model.cluster.limit)]
+    def fewest_recomputed(settings: Settings, workload: Workload) -> int:
+        def fits(count: int) -> bool:
+            return peak(replace(settings, recompute=count), workload) <= model.cluster.limit
+
+        return counts[bisect_left(counts, True, hi=len(counts) - 1, key=fits)]
+
+    def fastest_variants(engine: str, tokens: int, offload: bool) -> Iterator[Settings]:
+        for keep_attention in [False, True] if recompute is None and model.compiled and not offload else [False]:
+            settings = Settings(engine, tokens, 0, offload, keep_attention)
+            count = fewest_recomputed(settings, workload)
+            adapts = recompute is None and count > 0
+            in_budget = fewest_recomputed(settings, workload.cut(tokens)) if adapts else None
+            yield replace(settings, recompute=count, recompute_in_budget=in_budget)
+            if not count:
+                return
 
     tried: list[Settings] = []
     for budgets in budget_tiers(model, workload):
         for offload in offloads:
             for engines in _engine_tiers(model):
-                options = [leanest_needed(engine, tokens, offload) for engine in engines for tokens in budgets]
+                options = [each for pair in product(engines, budgets) for each in fastest_variants(*pair, offload)]
                 if fitting := [each for each in options if peak(each) <= model.cluster.limit]:
-                    return min(fitting, key=lambda each: step_seconds(model, each, workload))
+                    # Of equals, a larger budget spares the steps above the mean a second micro-batch.
+                    return min(
+                        fitting, key=lambda each: (step_seconds(model, each, workload), each.recompute, -each.tokens)
+                    )
                 tried += options
     return min(tried, key=peak)
 
@@ -88,8 +107,10 @@ def budget_tiers(model: MemoryModel, workload: Workload) -> list[list[int]]:
         least = max(workload.longest, CPU_TOKENS)
         most = max(pair, min(PREFIXES * workload.prefix, CPU_SAMPLES * workload.longest))
     else:
-        least = max(workload.longest, GPU_TOKENS)
-        share = 1.25 * step_tokens(model, workload) / model.cluster.ranks  # a larger budget would stay empty
+        # A few long samples can run alone, unless that would part them from their prefixes or their pairs.
+        apart = workload.shared < LITTLE_SHARED and not pair
+        least = max(min(workload.longest, 2 * workload.sample_tokens) if apart else workload.longest, GPU_TOKENS)
+        share = 1.5 * step_tokens(model, workload) / model.cluster.ranks  # a larger budget would stay empty
         most = max(pair, min(max(ROOMY_GPU_TOKENS, PREFIXES * workload.prefix), share))
     tiers = [_spread(least, max(least, ceil(most))), _spread(workload.longest, least)[:-1]]
     return [budgets for budgets in tiers if budgets]

@@ -6,6 +6,7 @@ from trainer.planner.workload import Workload
 
 UTILISATION = 0.55  # of the data sheet's FLOP/s, in large micro-batches
 OVERHEAD_TOKENS = 256  # a micro-batch's fixed costs, as tokens
+BEFORE_LAST_MATMUL = 0.73  # of a block's forward pass; a compiled block recomputes no more
 LINK_UTILISATION = 0.7
 NETWORK = 25e9  # bytes/s between nodes, for each GPU
 HOST_LINK = 20e9  # bytes/s between a GPU and pinned host memory
@@ -31,11 +32,15 @@ def step_seconds(model: MemoryModel, settings: Settings, workload: Workload) -> 
     anatomy, cluster, place = model.anatomy, model.cluster, model.placement(settings.engine)
     count, tokens = rank_work(model, settings.tokens, workload)
     forward = 1 / 3 if model.config.adapter.name == "none" else 1 / 2  # its share of both passes
-    again = forward * settings.recompute / max(len(anatomy.blocks), 1)
+    blocks, size = max(len(anatomy.blocks), 1), min(tokens, max(settings.tokens, workload.sample_tokens))
+    recomputed = settings.recomputed(size, workload.longest, blocks)
+    matmuls, attention = anatomy.flops.token, anatomy.flops.pair * workload.sample_tokens / 2
+    again = forward * matmuls * (BEFORE_LAST_MATMUL if model.compiled else 1)
+    again += attention / 3 * (not settings.keep_attention)
+    per_token = matmuls + attention + again * recomputed / blocks
     if model.config.objective.name == "dpo" and not (model.packs and settings.tokens >= 2 * workload.sample_tokens):
-        again += forward  # a pair that is split takes a forward pass of its own first
-    per_token = anatomy.flops.token + anatomy.flops.pair * workload.sample_tokens / 2
-    flops = (tokens + count * OVERHEAD_TOKENS) * per_token * (1 + again)
+        per_token += forward * (matmuls + attention)  # a pair that is split takes a forward pass of its own first
+    flops = (tokens + count * OVERHEAD_TOKENS) * per_token
     flops += min(tokens, step_tokens(model, workload) * workload.trained / cluster.ranks) * anatomy.flops.target
 
     def sending(size: float, ranks: int) -> float:
@@ -49,5 +54,5 @@ def step_seconds(model: MemoryModel, settings: Settings, workload: Workload) -> 
     if place.offload == "all":
         overlapped += count * each / place.shards / HOST_LINK
     once = sending(2 * gradients, cluster.ranks) * place.reduces_once + 2 * place.host.optimizer / HOST_LINK
-    inputs = 2 * settings.recompute * tokens * anatomy.width * anatomy.itemsize * settings.offload_activations
+    inputs = 2 * recomputed * tokens * anatomy.width * anatomy.itemsize * settings.offload_activations
     return max(flops / (cluster.gpu.flops * UTILISATION), overlapped) + once + inputs / HOST_LINK

@@ -26,6 +26,15 @@ class Size(NamedTuple):
     token: float = 0
     pair: float = 0
 
+    @classmethod
+    def of(cls, sizes: Iterable[int]) -> "Size":
+        """Of tensors in a traced pass, from their bytes."""
+        return cls.total(cls(fixed=n) if n % TOKENS else cls(token=n // TOKENS) for n in sizes)
+
+    @classmethod
+    def total(cls, sizes: Iterable["Size"]) -> "Size":
+        return cls(*map(sum, zip(*sizes, strict=True)))
+
     def at(self, tokens: int) -> float:
         return self.fixed + tokens * (self.token + tokens * self.pair)
 
@@ -42,6 +51,22 @@ class Moment(NamedTuple):
 class Trace:
     moments: tuple[Moment, ...]  # those that can be the peak
     kept: Size = Size()  # noqa: RUF009  # between the two passes
+    attention: Size = Size()  # noqa: RUF009  # attention's output, which a compiled block can keep as it recomputes
+
+
+def is_opaque(func: Any) -> bool:
+    """Whether the compiler calls this operator as it is."""
+    return func.namespace == "espalier" or func._opname in (*PRODUCTS, "_scaled_mm")
+
+
+def moment_of(func: Any, args: Any, result: Any) -> Moment:
+    """What is running, without what is live."""
+    if func._opname in (*PRODUCTS, "sum_of_products"):
+        factors = Size.of(x.nbytes for x in tree_leaves([args, result]) if isinstance(x, Tensor))
+        return Moment(Size(), operator="product", factors=factors)
+    if func.namespace == "espalier":
+        return Moment(Size(), operator=func._opname, operand=args[1].numel() if isinstance(args[1], Tensor) else 0)
+    return Moment(Size())
 
 
 class _Meter(TorchDispatchMode):
@@ -58,14 +83,7 @@ class _Meter(TorchDispatchMode):
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in given:
                 self._watch(tensor.untyped_storage())
-        moment = Moment(Size(*self.sizes), self.gradients)
-        if func._opname in (*PRODUCTS, "sum_of_products"):
-            sizes = [x.nbytes for x in tree_leaves([args, result]) if isinstance(x, Tensor)]
-            factors = Size(sum(n for n in sizes if n % TOKENS), sum(n // TOKENS for n in sizes if not n % TOKENS))
-            moment = moment._replace(operator="product", factors=factors)
-        elif func.namespace == "espalier":
-            moment = moment._replace(operator=func._opname, operand=args[1].numel() if len(given) > 2 else 0)
-        self.moments.add(moment)
+        self.moments.add(moment_of(func, args, result)._replace(live=Size(*self.sizes), gradients=self.gradients))
         return result
 
     def _watch(self, storage: torch.UntypedStorage) -> None:
@@ -97,10 +115,10 @@ def trace(forward: Callable[[Tensor], Tensor], like: Tensor, parameters: Iterabl
         kept = Size(*meter.sizes)
         if loss.requires_grad:
             loss.backward()
-    return Trace(_candidates(meter.moments), kept)
+    return Trace(peak_candidates(meter.moments), kept)
 
 
-def _candidates(moments: set[Moment]) -> tuple[Moment, ...]:
+def peak_candidates(moments: set[Moment]) -> tuple[Moment, ...]:
     """Without those that another moment exceeds at every token count."""
     chosen: list[Moment] = []
     for moment in sorted(moments, key=lambda each: (each.live, each.gradients), reverse=True):

@@ -6,7 +6,7 @@ and every rank decides by the fullest rank's peak.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil
 from typing import TYPE_CHECKING
@@ -23,6 +23,7 @@ from trainer.planner.cluster import Cluster
 from trainer.planner.largest import largest_batch
 from trainer.planner.memory import GIB, MemoryModel, Settings
 from trainer.planner.settings import budget_tiers
+from trainer.planner.trial_record import TrialRecord
 from trainer.planner.workload import Workload
 
 if TYPE_CHECKING:
@@ -48,16 +49,21 @@ def fit(learner: "Learner", workload: Workload, meter: Meter | None = None, clus
         # The learner's own scorer is sharded by now.
         twin = adapt(build_skeleton(learner.engine.scorer.lm.config, compute_dtype(config)), config)
         model = MemoryModel(config, Anatomy(twin, compute_dtype(config)), cluster or Cluster.at_hand(world))
+        record = None if meter else TrialRecord(learner, model.cluster, workload)
+        known = record.read() if record else None
         try:
-            settings, peak = _Trial(learner, model, workload, meter or _allocator_peak).search(planned)
+            settings, peak = known or _Trial(learner, model, workload, meter or _allocator_peak).search()
         finally:
             learner.apply(planned)
+    if record and not known:
+        record.write(settings, peak)
     learner.apply(settings)
     torch.cuda.empty_cache()
     limit = model.cluster.limit
     log.log(
         logging.INFO if peak <= limit else logging.WARNING,
-        "Trial: the largest micro-batch peaks at %.1f GiB, %s the %.1f GiB that are safe.%s",
+        "Trial%s: the largest micro-batch peaks at %.1f GiB, %s the %.1f GiB that are safe.%s",
+        " (from an earlier job with this set-up)" if known else "",
         peak / GIB,
         "within" if peak <= limit else "above",
         limit / GIB,
@@ -74,20 +80,19 @@ def _allocator_peak(action: Callable[[], object]) -> int:
 
 
 class _Trial:
-    """A rung is a `Settings` whose `tokens` is the size that is tried, be it below the longest sample."""
+    """A rung is a `Settings` whose `tokens` is the size that is tried: it caps both the budget and the samples."""
 
     def __init__(self, learner: "Learner", model: MemoryModel, workload: Workload, meter: Meter) -> None:
         self.learner, self.model, self.meter = learner, model, meter
-        self.workload = model.seen(workload)
+        self.planned, self.workload = learner.settings, model.seen(workload)
         self.config, self.cluster = model.config, model.cluster
+        self.free = self.config.parallel.recompute == "auto"
 
-    def search(self, planned: Settings) -> tuple[Settings, int]:
+    def search(self) -> tuple[Settings, int]:
         """The fastest settings that were seen to fit, and their peak."""
-        may_offload = self.config.parallel.offload_activations == "auto" and self.cluster.device == "cuda"
-        offloads = [False, True] if may_offload else [planned.offload_activations]
-        for offload in offloads:
-            rungs, needed = self._ladder(planned, offload)
-            reached, peak = self._climb(rungs, needed if offload == offloads[-1] else 0)
+        ladders = list(self._ladders())
+        for rungs, needed in ladders:
+            reached, peak = self._climb(rungs, needed if rungs is ladders[-1][0] else 0)
             if reached >= needed and peak <= self.cluster.limit:
                 break
         if reached < needed:
@@ -97,34 +102,51 @@ class _Trial:
                 "Run `trainer plan` with the same settings to see what would fit."
             )
         by_hand = self.config.packing.tokens != "auto" or not self.model.packs
-        return replace(rungs[reached], tokens=planned.tokens) if by_hand else rungs[reached], peak
+        settings = replace(rungs[reached], tokens=self.planned.tokens) if by_hand else self._sized(rungs[reached])[0]
+        if not (self.free and settings.recompute):
+            return settings, peak
+        in_budget = settings.recompute
+        if settings.tokens < self.workload.longest:
+            rungs = [replace(settings, recompute=count) for count in reversed(range(in_budget + 1))]
+            in_budget = rungs[self._climb(rungs, 0)[0]].recompute
+        return replace(settings, recompute_in_budget=in_budget), peak
 
-    def _ladder(self, planned: Settings, offload: bool) -> tuple[list[Settings], int]:
-        """Rungs of rising memory, and the first one that can train on all the data."""
-        free = self.config.parallel.recompute == "auto"
+    def _ladders(self) -> Iterator[tuple[list[Settings], int]]:
+        """From fast to lean: rungs of rising memory, and the first one that is good enough."""
+        planned = replace(self.planned, recompute_in_budget=None)
         tiers = budget_tiers(self.model, self.workload)
         least, large, largest = (
             self.model.load(tokens, self.workload).tokens for tokens in (tiers[-1][0], tiers[0][0], planned.tokens)
         )
-        recompute = len(self.model.anatomy.blocks) if free else planned.recompute
-        rungs = [Settings(planned.engine, max(2, min(FIRST_TOKENS, largest // 4)), recompute, offload)]
 
-        def grow(tokens: int) -> None:
-            while rungs[-1].tokens < tokens:
-                rungs.append(replace(rungs[-1], tokens=min(tokens, ceil(rungs[-1].tokens * RUNG))))
+        def ladder(lean: Settings, enough: int) -> tuple[list[Settings], int]:
+            rungs = [replace(lean, tokens=max(2, min(FIRST_TOKENS, largest // 4)))]
 
-        grow(least)
-        needed = len(rungs) - 1
-        grow(max(large, largest if planned.recompute else 0))  # a budget that was worth recomputing for comes first
-        if free:
-            rungs += [replace(rungs[-1], recompute=count) for count in reversed(range(recompute))]
-        grow(largest)
-        return rungs, needed
+            def grow(tokens: int) -> None:
+                while rungs[-1].tokens < tokens:
+                    rungs.append(replace(rungs[-1], tokens=min(tokens, ceil(rungs[-1].tokens * RUNG))))
+
+            grow(enough)
+            needed = len(rungs) - 1
+            grow(largest if planned.recompute else min(large, largest))  # a budget worth recomputing for comes first
+            if self.free:
+                rungs += [replace(rungs[-1], recompute=count) for count in reversed(range(lean.recompute))]
+            grow(largest)
+            return rungs, needed
+
+        if self.free and not planned.recompute:  # so that recomputing blocks are compiled only if they are needed
+            yield ladder(planned, min(large, largest))
+        lean = replace(planned, recompute=len(self.model.anatomy.blocks)) if self.free else planned
+        if planned.keep_attention:
+            yield ladder(lean, least)
+        may_offload = self.config.parallel.offload_activations == "auto" and self.cluster.device == "cuda"
+        for offload in [False, True] if may_offload else [planned.offload_activations]:
+            yield ladder(replace(lean, keep_attention=False, offload_activations=offload), least)
 
     def _climb(self, rungs: list[Settings], needed: int) -> tuple[int, int]:
         """The highest rung within the limit, and its peak. Up to `needed`, the headroom may be used too."""
         limit, capacity = self.cluster.limit, self.cluster.gpu.memory_bytes
-        phases = np.array([[each.total for each in self.model.phases(r, self._cut(r))] for r in rungs])
+        phases = np.array([[each.total for each in self.model.phases(*self._sized(rung))] for rung in rungs])
         at, top = 0, len(rungs)
         peak = first = self._measure(rungs[0])
         slope = 1.0  # measured over predicted growth; never trusted to be less
@@ -144,11 +166,12 @@ class _Trial:
             else:
                 top = step
 
-    def _cut(self, rung: Settings) -> Workload:
-        return replace(self.workload, longest=min(self.workload.longest, rung.tokens))
+    def _sized(self, rung: Settings) -> tuple[Settings, Workload]:
+        return replace(rung, tokens=min(rung.tokens, self.planned.tokens)), self.workload.cut(rung.tokens)
 
     def _measure(self, rung: Settings) -> int:
-        batch = largest_batch(self.model, rung.tokens, self._cut(rung))
+        settings, workload = self._sized(rung)
+        batch = largest_batch(self.model, settings.tokens, workload)
         self.learner.apply(rung)
         peak = max(self.learner.world.gather(self.meter(lambda: self.learner.run(batch, cross_entropy, 0.0))))
         log.debug("Trial: %s takes %.2f GiB.", rung, peak / GIB)

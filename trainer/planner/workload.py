@@ -36,6 +36,10 @@ class Workload:
         """Tokens that are computed twice where a tree is split, on average."""
         return self.shared * self.sample_tokens
 
+    def cut(self, tokens: int) -> "Workload":
+        """Without the samples that are longer."""
+        return replace(self, longest=min(self.longest, tokens))
+
     def with_sharing(self, steps: Iterable[Sequence[NDArray[np.int32]]]) -> "Workload":
         """Measure the sharing in some steps, each given as its samples' tokens."""
         tokens, repeated, worst = 0, 0, 1.0
