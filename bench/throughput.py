@@ -1,17 +1,18 @@
-"""Times LoRA steps of a large model with random weights: nothing shared, and every token a target. No network.
+"""Times LoRA steps of a large model with random weights: nothing shared, and every token a target.
 
-python -m bench.throughput                                    # the H100 suite, a process for each row
+pip install ".[flash,bench]"
+python -m bench.throughput                                    # the suite on one GPU, a process for each row
 python -m bench.throughput --shape llama-3-8b precision=fp8   # one row; any overrides may follow
-python -m bench.throughput --shape llama-3-8b --trl           # TRL, with Liger where it is installed
+python -m bench.throughput --shape llama-3-8b --peer liger    # TRL with Liger's kernels; --peer trl is without
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -20,26 +21,26 @@ import torch
 
 from bench.shapes import SHAPES, RandomWeights, shape_config
 from trainer.batch import Datum
-from trainer.config import load_config
+from trainer.config import Config, load_config
 from trainer.distributed import Job
+from trainer.environment import configure
 from trainer.learner import Learner
 from trainer.model.build import adapt, compute_dtype
 from trainer.model.skeleton import build_skeleton
 from trainer.planner import Workload
 
 WARM_UP = 2
+PEERS = ("trl", "liger")
 SUITE = [
     ["--shape", "llama-3-8b"],
     ["--shape", "llama-3-8b", "precision=fp8"],
     ["--shape", "qwen3.5-9b"],
-    ["--shape", "llama-3-8b", "--trl"],
-    ["--shape", "qwen3.5-9b", "--trl"],
+    *(["--shape", shape, "--peer", peer] for shape in ("llama-3-8b", "qwen3.5-9b") for peer in PEERS),
 ]
 
 
-def espalier(shape: Any, steps: np.ndarray, overrides: list[str]) -> tuple[list[float], str]:
+def espalier(shape: Any, steps: np.ndarray, config: Config) -> tuple[list[float], str]:
     """steps: [steps, samples, tokens + 1]. Returns when each step ended, and the settings."""
-    config = load_config(["model.path=random", *overrides])
     world = Job(config.parallel.timeout_minutes).connect()
     model = adapt(build_skeleton(shape, compute_dtype(config)), config), RandomWeights(world.device)
     learner = Learner(config, world, Workload(steps.shape[2] - 1, steps[0].size), model)
@@ -53,7 +54,7 @@ def espalier(shape: Any, steps: np.ndarray, overrides: list[str]) -> tuple[list[
     return ends, " ".join(learner.describe())
 
 
-def trl_peer(shape: Any, steps: np.ndarray, micro_batch: int) -> tuple[list[float], str]:
+def trl_peer(shape: Any, steps: np.ndarray, micro_batch: int, liger: bool) -> tuple[list[float], str]:
     import datasets
     import peft
     import tokenizers
@@ -61,7 +62,6 @@ def trl_peer(shape: Any, steps: np.ndarray, micro_batch: int) -> tuple[list[floa
     import trl
 
     cuda, ends = torch.cuda.is_available(), []
-    liger = cuda and find_spec("liger_kernel") is not None
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--shape", choices=SHAPES)
-    parser.add_argument("--trl", action="store_true")
+    parser.add_argument("--peer", choices=PEERS, help="in place of Espalier")
     parser.add_argument("--trl-micro-batch", type=int, default=1)
     parser.add_argument("--layers", type=int, help="fewer than the real model's")
     parser.add_argument("--tokens", type=int, default=4096)
@@ -108,17 +108,22 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help=f"timed, after {WARM_UP} that are not")
     arguments = parser.parse_intermixed_args()
     if arguments.shape is None:
-        rows = [subprocess.run([sys.executable, "-m", "bench.throughput", *row, *sys.argv[1:]]) for row in SUITE]
+        # One GPU, because TRL refuses to see several from one process.
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+        command = [sys.executable, "-m", "bench.throughput", *sys.argv[1:]]
+        rows = [subprocess.run([*command, *row], env=env) for row in SUITE]
         sys.exit(max(row.returncode != 0 for row in rows))
 
+    config = load_config(["model.path=random", *arguments.overrides])
+    configure(config)  # the peers get the same allocator settings and caches
     shape = shape_config(arguments.shape, **({"num_hidden_layers": arguments.layers} if arguments.layers else {}))
     size = WARM_UP + arguments.steps, arguments.samples, arguments.tokens + 1
     steps = np.random.default_rng(0).integers(1, shape.vocab_size, size)
     steps[:, :, 0] = np.arange(1, arguments.samples + 1)  # no common prefix, even by chance
-    if arguments.trl:
-        ends, settings = trl_peer(shape, steps, arguments.trl_micro_batch)
+    if arguments.peer:
+        ends, settings = trl_peer(shape, steps, arguments.trl_micro_batch, arguments.peer == "liger")
     else:
-        ends, settings = espalier(shape, steps, arguments.overrides)
+        ends, settings = espalier(shape, steps, config)
     seconds = statistics.median(b - a for a, b in pairwise(ends[WARM_UP - 1 :]))
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     where = "CPU"
