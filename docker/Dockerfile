@@ -13,20 +13,16 @@ ENV PATH=/opt/venv/bin:$PATH
 
 COPY constraints.txt /opt/espalier/constraints.txt
 WORKDIR /opt/espalier
+# The large packages come before the source, so a change of code does not download them again.
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint constraints.txt torch numpy einops ninja packaging psutil setuptools wheel
-
-# The slow layer comes before the source, so a change of code does not repeat it.
-ARG FLASH_ATTN_CUDA_ARCHS="80;90;100;120"
-ARG MAX_JOBS=4
-RUN FLASH_ATTENTION_FORCE_BUILD=TRUE pip install --no-cache-dir --no-build-isolation --no-deps flash-attn==2.8.3.post2
+RUN pip install --no-cache-dir --constraint constraints.txt torch "flash-attn-4[cu13]"
 
 COPY pyproject.toml README.md LICENSE ./
 COPY trainer trainer
 COPY launch launch
 RUN pip install --no-cache-dir --constraint constraints.txt ".[flash]" \
     && rm -rf build trainer ./*.egg-info \
-    && python -c "import torch, flash_attn; assert torch.version.cuda == '13.0', torch.version.cuda"
+    && python -c "import torch, flash_attn.cute; assert torch.version.cuda == '13.0', torch.version.cuda"
 
 # Apptainer and Pyxis mount the user's home folder, whose packages must not replace the pinned ones.
 ENV PYTHONNOUSERSITE=1
