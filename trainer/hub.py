@@ -105,10 +105,14 @@ class Repo:
         from huggingface_hub import errors
 
         name = f"{self.kind} '{self.id}'" + (f" at revision '{self.revision}'" if self.revision else "")
+        # The user names a model or a data set, and may have meant a path.
+        is_remote, run = "is no local path", "Check the name, or run"
+        if self.kind == "kernel":
+            is_remote, run = "comes from the hub", "Run"
         if not self._may_ask():
             raise UserError(
-                f"The {name} is no local path, and the cache lacks {what}"
-                f"{'; the hub cannot be reached' if self.download else ''}. Check the name, or run "
+                f"The {name} {is_remote}, and the cache lacks {what}"
+                f"{'; the hub cannot be reached' if self.download else ''}. {run} "
                 "`trainer prepare` with the same settings on a machine that has a network and this disk."
             )
         try:
@@ -122,7 +126,7 @@ class Repo:
             ) from None
         except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
             reason = " ".join(str(error).split())
-            raise UserError(f"The {name} is no local path, and its download failed: {reason}") from None
+            raise UserError(f"The {name} {is_remote}, and its download failed: {reason}") from None
 
     def _may_ask(self) -> bool:
         return self.download and _reachable()

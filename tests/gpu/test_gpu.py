@@ -52,9 +52,8 @@ def test_attention_kernels(name, windowed, heads):
     assert check.kernel_error(Kernels(attention=name), shape, CUDA, torch.bfloat16) < 0.015
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_the_delta_kernel(frozen):
-    shape = check.DeltaShape(heads=32, dim=128, key_heads=16, key_dim=128, width=4, frozen=frozen)
+def test_the_delta_kernel():
+    shape = check.DeltaShape(heads=32, dim=128, key_heads=16, key_dim=128, width=4)
     check.autotune(Kernels(delta="fla-core"), shape, CUDA, torch.bfloat16)
     assert check.kernel_error(Kernels(delta="fla-core"), shape, CUDA, torch.bfloat16) < check.TOLERANCE
 

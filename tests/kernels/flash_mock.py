@@ -1,7 +1,7 @@
 """FlashAttention-3's and -4's forward and backward halves: their signatures, over dense attention.
 
-The signatures are those of kernels-community/flash-attn3 at v1, and of flash-attn-4 4.0.0b43 up to its last
-positional argument that we pass. It imports only torch, because the hub tests serve this file as the kernel.
+The first two have the signatures of kernels-community/flash-attn3 at v1. The last two have the arguments that we
+use of flash-attn-4's; tests/cuda calls the real ones.
 """
 
 import itertools

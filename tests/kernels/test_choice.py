@@ -44,7 +44,7 @@ def warnings(monkeypatch):
 def ranks(monkeypatch):
     """Returns what all ranks chose, or the message that they all raised. `faults`: (kernel, rank) -> the outcome."""
 
-    def run(*overrides, cards=(HOPPER,) * RANKS, extra=True, heads=HEADS, delta=None, faults=None):
+    def run(*overrides, cards=(HOPPER,) * RANKS, extra=True, heads=HEADS, delta=None, faults=None, fetch=str):
         def kernel_error(kernels, shape, device, dtype):
             name = kernels.attention if shape is heads else kernels.delta
             run.checked.add(name)
@@ -64,7 +64,7 @@ def ranks(monkeypatch):
         monkeypatch.setattr(choose, "kernel_error", kernel_error)
         monkeypatch.setattr(choose, "autotune", lambda *_: None)
         monkeypatch.setattr(choose.Flash3, "load", lambda folder: None)
-        monkeypatch.setattr(hub, "kernel_folder", lambda repo: None)
+        monkeypatch.setattr(hub, "kernel_folder", fetch)
         monkeypatch.setattr(hub, "has_flash_extra", lambda: extra)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: cards[device.index])
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
@@ -153,3 +153,25 @@ def test_a_run_stored_without_kernel_keys_resumes_with_any_kernel():
     del stored["kernels"]
     changes = Changes(Config.model_validate(stored), load_config(["kernels.attention=reference"]))
     assert changes.within("kernels") and not changes.forbidden()
+
+
+@pytest.mark.parametrize(
+    ("extra", "override", "allowed"),
+    [
+        (False, "kernels.attention=auto", False),
+        (False, "kernels.attention=flash-attn-3", True),
+        (True, "kernels.attention=auto", True),
+        (True, "kernels.attention=flash-attn-4", False),
+        (True, "precision=fp32", False),
+    ],
+)
+def test_code_from_the_hub_needs_the_extra_or_the_kernel_s_name(extra, override, allowed, monkeypatch):
+    monkeypatch.setattr(hub, "has_flash_extra", lambda: extra)
+    assert (hub.kernel_repo(load_config([override])) is not None) == allowed
+
+
+def test_flash_3_that_was_never_fetched_is_passed_over_offline(ranks, warnings, monkeypatch, tmp_path):
+    monkeypatch.setattr(hub, "_reachable", lambda: False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert ranks(f"cache.dir={tmp_path}", fetch=hub.kernel_folder).attention == "flash-attn-4"
+    assert "the hub cannot be reached. Run `trainer prepare`" in warnings[0]

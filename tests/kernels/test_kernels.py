@@ -62,9 +62,10 @@ def test_flash_wrappers_ask_for_the_reference_s_attention(name, window, heads, k
 
 
 def test_the_start_up_forest_forks_from_a_state_and_replays_history():
-    waves, _ = Layout(check.small_forest(CPU), CPU, Kernels()).waves
+    parents = check.small_forest(CPU)
+    waves = Layout(parents, CPU, Kernels()).recurrence(history=3).waves
     assert len(waves) == 2
-    assert waves[1].runs.bounds.lengths != waves[1].runs.new.lengths
+    assert sum(sum(wave.bounds.lengths) for wave in waves) > len(parents)
 
 
 @pytest.mark.parametrize("history", [None, 3])

@@ -23,8 +23,7 @@ class AttentionShape:
     windowed: bool
 
     def inputs(self, draw: Callable[..., Tensor], nodes: int) -> list[Tensor]:
-        sizes = self.heads, self.key_heads, self.key_heads
-        return [draw(nodes, heads, self.dim).requires_grad_() for heads in sizes]
+        return [draw(nodes, heads, self.dim) for heads in (self.heads, self.key_heads, self.key_heads)]
 
     def run(self, inputs: Sequence[Tensor], forest: Tensor) -> Tensor:
         q, k, v = inputs
@@ -39,16 +38,15 @@ class DeltaShape:
     key_heads: int
     key_dim: int
     width: int
-    frozen: bool = False  # the convolution's weight; fla has another backward kernel for a frozen one
 
     def inputs(self, draw: Callable[..., Tensor], nodes: int) -> list[Tensor]:
         channels = self.heads * self.dim + 2 * self.key_heads * self.key_dim
         decay = -0.05 * draw(nodes, self.heads).float().abs()
         return [
-            draw(nodes, channels).requires_grad_(),
-            (draw(channels, self.width) / 2).requires_grad_(not self.frozen),
-            decay.requires_grad_(),
-            draw(nodes, self.heads).sigmoid().requires_grad_(),
+            draw(nodes, channels),
+            draw(channels, self.width) / 2,
+            decay,
+            draw(nodes, self.heads).sigmoid(),
         ]
 
     def run(self, inputs: Sequence[Tensor], forest: Tensor) -> Tensor:
@@ -73,7 +71,7 @@ def autotune(kernels: Kernels, shape: DeltaShape, device: torch.device, dtype: t
     """
     trunk = max(FORK_ROWS[device.type], TUNING_LENGTH)
     for branches in ([(-1, TUNING_LENGTH)] * 4, [(-1, trunk), *[(trunk - 1, TUNING_LENGTH)] * 3]):
-        _forward_backward(shape, Layout(_forest(branches), device, kernels), dtype, dtype)
+        _forward_backward(shape, Layout(forest_of(branches), device, kernels), dtype, dtype)
 
 
 def _forward_backward(shape: Shape, layout: Layout, rounded_to: torch.dtype, dtype: torch.dtype) -> list[Tensor]:
@@ -84,10 +82,9 @@ def _forward_backward(shape: Shape, layout: Layout, rounded_to: torch.dtype, dty
         return torch.randn(size, generator=generator, device=layout.device).to(rounded_to)
 
     with torch.enable_grad():
-        inputs = [x.to(torch.promote_types(x.dtype, dtype)) for x in shape.inputs(draw, layout.size)]
+        inputs = [x.to(torch.promote_types(x.dtype, dtype)).requires_grad_() for x in shape.inputs(draw, layout.size)]
         out = shape.run(inputs, layout.handle)
-    trained = [x for x in inputs if x.requires_grad]
-    return [out.detach(), *torch.autograd.grad(out, trained, draw(*out.shape).to(out.dtype))]
+    return [out.detach(), *torch.autograd.grad(out, inputs, draw(*out.shape).to(out.dtype))]
 
 
 def small_forest(device: torch.device) -> Ints:
@@ -95,10 +92,10 @@ def small_forest(device: torch.device) -> Ints:
     trunk = 250
     lengths = [1, *[9] * (FORK_ROWS[device.type] // trunk), 70]
     branches = [(trunk - 1, length) for length in lengths]
-    return _forest([(-1, trunk), *branches, (trunk + sum(lengths) - 60, 20), (-1, 67)])
+    return forest_of([(-1, trunk), *branches, (trunk + sum(lengths) - 60, 20), (-1, 67)])
 
 
-def _forest(branches: Iterable[tuple[int, int]]) -> Ints:
+def forest_of(branches: Iterable[tuple[int, int]]) -> Ints:
     """Each node's parent, from each branch's parent (-1 for a new tree) and length."""
     parents: list[int] = []
     for parent, length in branches:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -67,7 +68,8 @@ def _choose_attention(config: Config, world: World, heads: AttentionShape) -> st
             Flash3.load(hub.kernel_folder(repo))
         if name == "flash-attn-4":
             log.info("Compiling flash-attn-4 for this GPU and these heads.")
-        return kernel_error(Kernels(attention=name), heads, world.device, torch.bfloat16)
+        with warnings.catch_warnings(record=True):  # flash-attn-4 prints a page of deprecations on every rank
+            return kernel_error(Kernels(attention=name), heads, world.device, torch.bfloat16)
 
     chosen = _Vote("attention", world, obstacle, error).winner(config.kernels.attention)
     if auto and all(world.gather(obstacle("flash-attn-4") == NO_EXTRA)) and world.rank == 0:
@@ -76,8 +78,6 @@ def _choose_attention(config: Config, world: World, heads: AttentionShape) -> st
 
 
 def _choose_delta(config: Config, world: World, shape: DeltaShape) -> str:
-    shape = replace(shape, frozen=config.adapter.name != "none")
-
     def error(name: str) -> float:
         log.info("Compiling and autotuning %s. That takes minutes the first time on a node.", name)
         autotune(Kernels(delta=name), shape, world.device, torch.bfloat16)
