@@ -1,6 +1,7 @@
 """The loss and gradient are those of the plain model, for every family and packing."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -34,6 +35,34 @@ def test_packed_families(pair, name, packing, adapter):
     learner, reference = pair(name, f"packing={packing}", f"adapter={adapter}")
     assert learner.packer.mode == packing
     plain.assert_exact(learner, reference, plain.forest())
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+@pytest.mark.parametrize("name", tiny.PACKED)
+def test_packed_families_on_the_gpus_layout(pair, name, adapter, monkeypatch):
+    """Keys are gathered along each path, and the packer keeps those rows within a limit."""
+    monkeypatch.setitem(layout.FORK_ROWS, "cpu", layout.FORK_ROWS["cuda"])
+    learner, reference = pair(name, "kernels.attention=reference", "packing.tokens=96", f"adapter={adapter}")
+    rollouts = [plain.datum([*range(100, 170), answer, answer], 70) for answer in range(12)]
+    forests = [micro.forest for micro in learner.pack(rollouts).micro_batches]
+    assert [len(forest.tokens) for forest in forests] == [76, 76]  # one would hold the tokens, but not their rows
+    plain.assert_exact(learner, reference, plain.forest() + rollouts)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "budget", "nodes"),
+    [
+        ("qwen3_5", 3, 1024, 400),  # too little to repay the gathers
+        ("qwen3_5", 3, 395, 391),  # but only so do they fit
+        ("qwen3_5", 10, 1024, 370),
+        ("llama", 3, 1024, 391),  # attention's gathers cost less
+    ],
+)
+def test_on_the_gpus_layout_a_prefix_is_shared_where_that_pays(pair, name, header, budget, nodes):
+    learner, reference = pair(name, "kernels.attention=reference", f"packing.tokens={budget}")
+    data = [plain.datum([*range(header), *[20 + number] * (101 - header)]) for number in range(4)]
+    assert [len(micro.forest.tokens) for micro in learner.pack(data).micro_batches] == [nodes]
+    plain.assert_exact(learner, reference, data)
 
 
 @pytest.mark.parametrize("adapter", ["lora", "none"])
@@ -101,6 +130,29 @@ def test_a_packed_neighbour_does_not_leak(pair, name, packing):
 )
 def test_recomputation_changes_nothing(pair, options):
     plain.assert_exact(*pair("qwen3_5", *options), plain.forest())
+
+
+def test_compiled_blocks_that_keep_attention_do_not_run_it_again(pair, monkeypatch):
+    learner, reference = pair("llama", "compile=on", "parallel.recompute=all", "kernels.attention=reference")
+    calls, forward = [], varlen.Reference.forward
+    monkeypatch.setattr(varlen.Reference, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    learner.apply(replace(learner.settings, keep_attention=True))
+    plain.assert_exact(learner, reference, plain.forest())
+    assert len(calls) == len(learner.engine.scorer.runner.blocks)
+
+
+def test_a_recomputed_compiled_block_draws_the_same_dropout(tiny_model):
+    """The loss is linear in a small step, along the gradient, only if the backward pass saw the same masks."""
+    options = "compile=on", "parallel.recompute=all", "adapter.dropout=0.5", "adapter.targets=[v_proj,up_proj]"
+    learner, data = plain.learner(tiny_model("llama"), *options), plain.forest()
+
+    def loss():
+        torch.manual_seed(0)
+        return learner.forward_backward(data).metrics["loss:sum"]
+
+    before = loss()
+    norm = learner.optim_step(1e-6)["grad_norm:mean"]
+    assert before - loss() == pytest.approx(1e-6 * norm**2, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])

@@ -8,7 +8,6 @@ from tests import plain
 from trainer.config.schema import AdapterConfig, OptimConfig
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import whole
-from trainer.kernels import nf4
 from trainer.model.blocks import compile_rows
 from trainer.model.lora import LoraLinear
 
@@ -35,7 +34,7 @@ def overall_error(learner, reference):
 def test_bf16_and_fp8_gradients_are_near_the_fp32_one(tiny_model, adapter):
     bf16, fp8 = (plain.learner(tiny_model("llama"), f"precision={p}", f"adapter={adapter}") for p in ("bf16", "fp8"))
     reference = plain.Plain(tiny_model("llama"), plain.weights(bf16))
-    assert overall_error(bf16, reference) < 0.05 < overall_error(fp8, reference) < 0.5
+    assert overall_error(bf16, reference) < 0.05 < overall_error(fp8, reference) < 0.32
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
@@ -64,16 +63,16 @@ def test_8_bit_adamw_follows_adamw_and_restores_exactly(tiny_model):
     assert torch.equal(train("adamw8bit", range(5, 10), train("adamw8bit", range(5)))[0], small)
 
 
-@pytest.mark.parametrize("way", ["plain", "compiled", "dropout", "nf4"])
+@pytest.mark.parametrize("way", ["plain", "compiled", "dropout", "nf4", "fp8"])
 def test_a_lora_update_below_bf16s_resolution_is_not_rounded_away(way, either_cpu):
     torch.manual_seed(0)
     config = AdapterConfig(rank=1, alpha=1, dropout=0.1 * (way == "dropout"))
     base = torch.nn.Linear(64, 256, bias=False, dtype=torch.bfloat16).requires_grad_(False)
     weight = base.weight.uniform_(0.9 / 64, 1.1 / 64).flatten()
-    layer = LoraLinear(base, "nf4" if way == "nf4" else "plain", config)
-    if way == "nf4":
-        layer.weight.view(-1).copy_(nf4.read_codes(lambda start, stop: weight[start:stop], 0, len(weight) // 2))
-        layer.weight_scales.copy_(nf4.read_scales(lambda start, stop: weight[start:stop], 0, len(weight) // 64))
+    layer = LoraLinear(base, way if way in ("nf4", "fp8") else "plain", config)
+    for name in ("weight", "weight_scales") if way in ("nf4", "fp8") else ():
+        stored = getattr(layer, name).view(-1)
+        stored.copy_(layer.read_quantized(lambda start, stop: weight[start:stop], name, 0, len(stored)))
     layer.lora_A.data.fill_(1 / 64)
     run = compile_rows(layer.forward) if way == "compiled" else layer
     x, means = 1.5 + 0.1 * torch.randn(512, 64).bfloat16(), []

@@ -2,7 +2,7 @@
 
 The matmul itself is unscaled, which every FP8 card runs on cuBLAS, and the compiler folds the scales into the next
 element-wise kernel. The backward pass moves the weight's scales onto the gradient, so both passes multiply by the
-same codes. codes: [out, in], e4m3 values as bytes. scales: [out], in the compute type.
+same codes. codes: [out, in], e4m3 values as bytes. scales: [out].
 """
 
 from collections.abc import Sequence
@@ -19,34 +19,35 @@ E4M3, LARGEST = torch.float8_e4m3fn, 448.0
 
 
 def _scales(*parts: Tensor) -> Tensor:
-    """[rows], for the parts side by side."""
-    return reduce(torch.maximum, (part.abs().amax(1) for part in parts)).float().clamp(min=1e-30) / LARGEST
+    """[rows], for the parts side by side. In fp32: a fused kernel would use a bf16 scale before it is rounded."""
+    return reduce(torch.maximum, (part.float().abs().amax(1) for part in parts)).clamp(min=1e-30) / LARGEST
 
 
-def _codes(x: Tensor, scales: Tensor) -> Tensor:
-    return (x.float() * scales.float().reciprocal()[:, None]).clamp(-LARGEST, LARGEST).to(E4M3).view(torch.uint8)
+def _cast(x: Tensor, scales: Tensor) -> Tensor:
+    return (x.float() * scales.float().reciprocal()[:, None]).clamp(-LARGEST, LARGEST).to(E4M3).contiguous()
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _scales(weight).to(weight.dtype)
-    return _codes(weight, scales).contiguous(), scales
+def quantize(weight: Tensor, scale_type: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    scales = _scales(weight).to(scale_type)
+    return _cast(weight, scales).view(torch.uint8), scales
 
 
 def read_codes(original: Reader, width: int, start: int, stop: int) -> Tensor:
     """A row is quantized by itself, so a rank can produce its shard from its own part of the file."""
     first, last = start - start % width, stop + -stop % width
-    return quantize(original(first, last).view(-1, width))[0].flatten()[start - first : stop - first]
+    rows = original(first, last).view(-1, width)
+    return quantize(rows, rows.dtype)[0].flatten()[start - first : stop - first]
 
 
 def read_scales(original: Reader, width: int, start: int, stop: int) -> Tensor:
+    """They are stored in the compute type, which the codes allow for."""
     return _scales(original(start * width, stop * width).view(-1, width))
 
 
-def _matmul(left: Tensor, right: Tensor, fast: bool) -> Tensor:
-    """left @ right.T, from codes. `fast` lets Hopper accumulate with fewer bits."""
-    one = torch.ones((), device=left.device)
-    factors = left.contiguous().view(E4M3), right.contiguous().view(E4M3).T
-    return torch._scaled_mm(*factors, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast).float()
+def _matmul(left: Tensor, codes: Tensor, fast: bool) -> Tensor:
+    """left @ codes.T. `fast` lets Hopper accumulate with fewer bits."""
+    one, right = torch.ones((), device=left.device), codes.contiguous().view(E4M3).T
+    return torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast).float()
 
 
 def _rounded(product: Tensor, extra: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -59,7 +60,7 @@ def project(
 ) -> tuple[Tensor, ...]:
     """x @ weight.T + extra, for each weight."""
     rows = _scales(x)
-    left = _codes(x, rows)
+    left = _cast(x, rows)
     return tuple(
         _rounded(_matmul(left, weight, fast=True) * rows[:, None] * scale, extra, x.dtype)
         for weight, scale, extra in zip(codes, scales, extras, strict=True)
@@ -72,7 +73,7 @@ def project_back(
     """`extra`, plus grad @ weight summed over the weights, in one matmul."""
     scaled = [grad.float() * scale for grad, scale in zip(grads, scales, strict=True)]
     rows = _scales(*scaled)
-    left, right = torch.cat([_codes(part, rows) for part in scaled], 1), torch.cat([weight.T for weight in codes], 1)
+    left, right = torch.cat([_cast(part, rows) for part in scaled], 1), torch.cat([weight.T for weight in codes], 1)
     return _rounded(_matmul(left, right, fast=False) * rows[:, None], extra, grads[0].dtype)
 
 

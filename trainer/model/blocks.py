@@ -1,5 +1,6 @@
 """How the decoder blocks run: compiled or not, and with which activations kept."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -54,6 +55,8 @@ class BlockRunner:
         With the checkpoint inside the graph, the backward pass recomputes only what it reads. That spares the
         block's last matmul, a quarter of its forward pass.
         """
+        # It warns against in-place operators in a selective checkpoint, which is nothing that a user could act on.
+        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
         self._compiled, self._plain = True, compile_rows(_forward)
         # LoRA's siblings hand their outputs over through an attribute, which is empty again when the block returns.
         allow_handover = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
