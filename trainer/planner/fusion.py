@@ -30,7 +30,7 @@ class _Schedule(TorchDispatchMode):
         super().__init__()
         self.kernels: list[Moment] = []
         self.buffers: list[_Buffer] = []
-        self.attention = Size()
+        self.attention, self._pass_start = Size(), 0
         self._sources: dict[torch.UntypedStorage, set[_Buffer]] = {}  # what each tensor is derived from
         self._stored: dict[torch.UntypedStorage, _Buffer] = {}  # the results of matmuls and mixers
         self._derived: dict[torch.UntypedStorage, _Buffer] = {}  # their operands, in the present pass
@@ -42,6 +42,10 @@ class _Schedule(TorchDispatchMode):
             self.kernel(inputs, outputs, moment_of(func, args, result))
             if func._opname == "attention":
                 self.attention = Size.of(x.nbytes for x in outputs)
+                # The rotary embedding concatenates, which the compiler does not repeat.
+                self._stored |= {
+                    key: self._derived[key] for x in inputs if (key := x.untyped_storage()) in self._derived
+                }
         elif not func.is_view:
             each = [self._read(x) for x in inputs]
             sources = set[_Buffer]().union(*each)
@@ -76,9 +80,12 @@ class _Schedule(TorchDispatchMode):
         """One fused kernel that writes the operands which are not in memory yet, and then the opaque one."""
         for tensor in inputs:
             storage = tensor.untyped_storage()
-            self._use(self._read(tensor))
+            self._use(sources := self._read(tensor))
             if storage in self._sources and storage not in self._stored and storage not in self._derived:
-                self._derived[storage] = self._allocate(Size.of([storage.nbytes()]))
+                self._derived[storage] = buffer = self._allocate(Size.of([storage.nbytes()]))
+                # All that is derived from a new result is written at once, by the kernel that follows it.
+                if (newest := max((source.first for source in sources), default=0)) > self._pass_start:
+                    buffer.first = min(buffer.first, newest + 1)
         self.kernels.append(Moment(Size()))
         self._use(buffer for tensor in inputs for buffer in self._read(tensor))
         self._stored |= {tensor.untyped_storage(): self._allocate(Size.of([tensor.nbytes])) for tensor in outputs}
@@ -87,6 +94,7 @@ class _Schedule(TorchDispatchMode):
     def end_pass(self, results: list[Tensor]) -> None:
         self.kernel(results, [])
         self._derived.clear()
+        self._pass_start = len(self.kernels)
 
     def live(self, kernel: int) -> Size:
         return Size.total(buffer.size for buffer in self.buffers if buffer.first <= kernel <= buffer.last)
