@@ -1,23 +1,33 @@
-"""Keeps every library's cache in one place, off a small home quota, and turns telemetry off."""
+"""Keeps libraries' caches off a small home quota, and compiled code on the node. Turns telemetry off."""
 
 import ctypes
+import logging
 import os
 import platform
 import sys
 from pathlib import Path
 
 from trainer.config import Config
+from trainer.node_cache import node_cache
 
-# variable -> its folder inside the cache
-CACHES = {
+log = logging.getLogger(__name__)
+
+CHOSEN = "ESPALIER_COMPILE_CACHE"  # tells a child process or a job which variables were set here, not by the user
+# variable -> its folder inside the node's cache
+COMPILE_CACHES = {
     "TRITON_HOME": "triton",  # DeepSpeed's autotuner keeps its tables here too
     "TRITON_CACHE_DIR": "triton/cache",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TORCH_EXTENSIONS_DIR": "extensions",  # DeepSpeed builds its operators here
-    "TORCH_HOME": "torch",
     "PYTORCH_KERNEL_CACHE_PATH": "torch-kernels",
     "CUDA_CACHE_PATH": "cuda",
     "TILELANG_CACHE_DIR": "tilelang",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
+}
+# variable -> its folder inside `cache.dir`
+CACHES = {
+    "TORCH_HOME": "torch",
     "MPLCONFIGDIR": "matplotlib",
     "WANDB_CACHE_DIR": "wandb/cache",
     "WANDB_DATA_DIR": "wandb/data",
@@ -33,6 +43,7 @@ NO_TELEMETRY = {
 def configure(config: Config) -> None:
     """Best called before torch is imported. A variable that the user set is left alone."""
     values = NO_TELEMETRY | {name: str(config.cache_dir / folder) for name, folder in CACHES.items()}
+    values |= _compile_caches(config)
     if config.cache.dir and "HF_HOME" not in os.environ:
         values["HF_HOME"] = str(config.cache_dir / "huggingface")
         if (hub := sys.modules.get("huggingface_hub.constants")) and "HF_HUB_CACHE" not in os.environ:
@@ -47,6 +58,24 @@ def configure(config: Config) -> None:
         values["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # no two micro-batches have the same size
     for name, value in values.items():
         os.environ.setdefault(name, value)
+
+
+def _compile_caches(config: Config) -> dict[str, str]:
+    """A folder that was chosen on another node has not been checked on this one, so its variables are dropped."""
+    inherited, root = os.environ.pop(CHOSEN, None), node_cache() or config.cache_dir
+    for name, folder in COMPILE_CACHES.items():
+        if inherited and os.environ.get(name) == f"{inherited}/{folder}":
+            del os.environ[name]
+    inductor = sys.modules.get("torch._inductor.runtime.cache_dir_utils")
+    if inductor and os.environ.get("TORCHINDUCTOR_CACHE_DIR") == inductor.default_cache_dir():
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]  # it exports its own default when it is imported
+    if root == config.cache_dir and inherited != str(root) and os.environ.get("LOCAL_RANK", "0") == "0":
+        log.warning(
+            "Compiled code is kept in %s, where nodes may race for it: no temporary folder is local, executable "
+            "and safe from other users. Set TMPDIR to a folder of your own on the node's disk.",
+            root,
+        )
+    return {CHOSEN: str(root)} | {name: f"{root}/{folder}" for name, folder in COMPILE_CACHES.items()}
 
 
 def reuse_freed_memory() -> None:

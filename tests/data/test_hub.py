@@ -140,10 +140,11 @@ def test_what_a_local_job_lacks_is_named(settings, write, model, tmp_path):
 
 
 @pytest.mark.parametrize("given", [{}, {"HF_HOME": "/scratch/hf"}])
-def test_every_cache_is_under_cache_dir_or_hf_home(monkeypatch, given):
+def test_every_cache_is_under_cache_dir_or_hf_home_or_on_the_node(monkeypatch, given):
+    monkeypatch.setattr(environment, "node_cache", lambda: Path("/node"))
     monkeypatch.setattr(os, "environ", {"HOME": "/home/me", "MPLCONFIGDIR": "/mine", **given})
     environment.configure(Config(cache={"dir": None if given else "/scratch/cache"}))
-    outside = {name: value for name, value in os.environ.items() if not value.startswith("/scratch/")}
+    outside = {name: value for name, value in os.environ.items() if not value.startswith(("/scratch/", "/node"))}
     for setting in ("PYTORCH_ALLOC_CONF", "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         del outside[setting]  # no path
     assert outside == {"HOME": "/home/me", "MPLCONFIGDIR": "/mine"} | environment.NO_TELEMETRY
