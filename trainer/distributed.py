@@ -1,6 +1,7 @@
 """The ranks of a job: how they meet, agree and fail together."""
 
 import json
+import logging
 import math
 import os
 import sys
@@ -17,7 +18,9 @@ from typing import Any, NoReturn, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainer.devices import local_device
 from trainer.errors import UserError
+from trainer.rank_warnings import OncePerJob
 from trainer.stopping import STOPPED_EXIT_CODE, StopRequests
 
 T = TypeVar("T")
@@ -67,12 +70,19 @@ class World:
             torch.cuda.synchronize(self.device)
 
 
+def limit_waiting(group: dist.ProcessGroup, minutes: float) -> None:
+    """For a group that a library has made: it gets PyTorch's default time limit, not the default group's."""
+    if group is not dist.group.WORLD and dist.get_backend(group) != "fake":  # simulated ranks never wait
+        group.set_timeout(timedelta(minutes=minutes))
+
+
 class Job:
     """The launcher's ranks, before and after they have a process group. With no launcher, one rank."""
 
     def __init__(self, timeout_minutes: float, stops: StopRequests | None = None) -> None:
         self.timeout, self._stops = timedelta(minutes=timeout_minutes), stops
         self.has_work_to_save = False  # while it has none, a signal ends the job at once
+        self._warnings: OncePerJob | None = None
         for key, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
             os.environ.setdefault(key, alone)
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -96,6 +106,12 @@ class Job:
         self.meet(name)
         return json.loads(self.store.get(f"{name}/value"))
 
+    def warn_once(self, handler: logging.Handler) -> None:
+        """Within `failing_together`, what several ranks log to their handler is shown by one of them."""
+        if self.size > 1:
+            self._warnings = OncePerJob(handler, self.store.clone(), self.rank, self.size)
+            handler.addFilter(self._warnings)
+
     def stop_reason(self, seconds_needed: float) -> str | None:
         """This rank's alone."""
         return self._stops.reason(seconds_needed) if self._stops else None
@@ -107,9 +123,8 @@ class Job:
         raise error
 
     def connect(self) -> World:
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = local_device()
+        if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             self.meet("ready")
@@ -135,6 +150,7 @@ class Job:
             yield
             self.has_work_to_save = True  # the outcome is settled, whatever signal comes now
             self.meet("finished")
+            self._flush_warnings()
             self._leave()
         except Exception as error:
             if self.size == 1:
@@ -147,6 +163,10 @@ class Job:
         finally:
             done.set()
             watcher.join()
+
+    def _flush_warnings(self) -> None:
+        if self._warnings:
+            self._warnings.flush()
 
     def _leave(self) -> None:
         """Rank 0 may host the store, so it stays until the others have no more to ask."""
@@ -170,6 +190,7 @@ class Job:
 
     def _end(self, store: dist.Store, code: int, message: str) -> NoReturn:
         """The first rank to come here gives its message, and its exit code to all."""
+        self._flush_warnings()
         with suppress(dist.DistError):  # the store goes down with its host
             if store.add("endings", 1) == 1:
                 print(message, file=sys.stderr, flush=True)

@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     log = logging.getLogger("trainer")
     log.handlers = [logging.StreamHandler()]
     log.propagate = False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     try:
         importlib.import_module(f"trainer.cli.{command}").main(argv[1:])
     except UserError as error:

@@ -28,19 +28,33 @@ def run_on_ranks(command: str, argv: list[str], work: Callable[[Config, "Job"], 
         configure(config)
         import torch
 
-        if "RANK" not in os.environ and torch.cuda.device_count() > 1 and not stops.reason(-math.inf):
-            launch([command, *argv], torch.cuda.device_count())
+        from trainer.devices import local_device, usable_gpus
+
+        if "RANK" not in os.environ and usable_gpus() > 1 and not stops.reason(-math.inf):
+            launch([command, *argv], usable_gpus())
             return
 
         from trainer.distributed import Job
 
         job = Job(config.parallel.timeout_minutes, stops)
         with job.failing_together():
+            _warn_once(job)
+            local_device()  # a refusal comes before any download
             code = work(config, job)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     if code:
         sys.exit(code)
+
+
+def _warn_once(job: "Job") -> None:
+    """For the trainer's log, and for what libraries raise through `warnings`."""
+    if job.size > 1:
+        (handler,) = logging.getLogger("trainer").handlers
+        job.warn_once(handler)
+        logging.captureWarnings(True)
+        captured = logging.getLogger("py.warnings")
+        captured.handlers, captured.propagate = [handler], False
 
 
 def _read_config(command: str, argv: list[str]) -> Config:

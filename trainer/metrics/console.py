@@ -34,7 +34,7 @@ class Console:
             shape = "{n_fmt}/{total_fmt} {bar} {desc}"
             bar = tqdm(initial=step, total=total_steps, bar_format=shape, dynamic_ncols=True, miniters=1)
             self._bar = self._stack.enter_context(bar)
-            self._stack.enter_context(logging_redirect_tqdm([logging.getLogger("trainer")]))
+            self._stack.enter_context(logging_redirect_tqdm(list(map(logging.getLogger, ("trainer", "py.warnings")))))
 
     def step(self, record: StepRecord) -> None:
         self._recent.append(record.seconds)
