@@ -125,6 +125,20 @@ def losses(*overrides):
     return check
 
 
+def timeouts(*overrides):
+    def check(models, world):
+        groups = torch.distributed.distributed_c10d._world.pg_map
+        before = set(groups)
+        learner = plain.learner(models / "llama", "parallel.timeout_minutes=7", *overrides, world=world)
+        used = set(groups) - before
+        if learner.engine.name.startswith("zero"):
+            used.add(learner.engine._zero.dp_process_group)  # an earlier engine may have made it
+        assert used
+        assert {group._get_backend(world.device).options._timeout.total_seconds() for group in used} == {420}
+
+    return check
+
+
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
 OFFLOADS = [("ddp", "optimizer"), ("fsdp", "all"), *[(engine, "optimizer") for engine in ENGINES[1:]], ("zero3", "all")]
 TWO_RANKS = {}
@@ -163,7 +177,9 @@ for engine in ["fsdp", "zero3"]:
 TWO_RANKS |= {
     f"{engine} qlora": exact("qwen3_5", f"parallel={engine}", "adapter=qlora") for engine in ["fsdp", "zero2"]
 }
+TWO_RANKS |= {f"{engine} timeouts": timeouts(f"parallel={engine}") for engine in ["zero1", "zero3"]}
 FOUR_RANKS = {
+    "hsdp timeouts": timeouts("parallel=hsdp", "parallel.shard_size=2"),
     "hsdp lora": exact("qwen3_5", "parallel=hsdp", "parallel.shard_size=2"),
     "hsdp full": exact("qwen3_5", "parallel=hsdp", "parallel.shard_size=2", "adapter=none"),
     "hsdp adamw": adamw_steps("parallel=hsdp", "parallel.shard_size=2"),

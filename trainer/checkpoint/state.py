@@ -21,6 +21,7 @@ from trainer.distributed import World
 from trainer.engines import Piece
 from trainer.errors import UserError
 from trainer.learner import Learner
+from trainer.pinned import host_zeros
 
 CHUNK_ELEMENTS = 2**24  # a reader holds one chunk at a time
 
@@ -77,7 +78,7 @@ class Stage:
     def _copy(self, key: str, piece: Piece, offset: int) -> None:
         live = piece.values[offset : offset + CHUNK_ELEMENTS]
         if (key, offset) not in self._chunks:
-            buffer = torch.empty(len(live), dtype=torch.float32, pin_memory=live.is_cuda)
+            buffer = host_zeros(len(live), live.device)
             self._chunks[key, offset] = Chunk(key, piece.shape.numel(), piece.start + offset, buffer)
         self._chunks[key, offset].values.copy_(live, non_blocking=True)
 

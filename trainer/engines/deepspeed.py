@@ -11,11 +11,12 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import set_z3_leaf_modules
+from deepspeed.utils import groups, set_z3_leaf_modules
 from torch import Tensor, nn
 
+from trainer.distributed import limit_waiting
 from trainer.engines.base import Engine, Setup
-from trainer.engines.optimizer import Optimizer
+from trainer.engines.optimizer import Optimizer, host_threads
 from trainer.engines.pieces import Piece, materialize, move_buffers, whole
 from trainer.model.scorer import DeviceForest
 
@@ -57,7 +58,7 @@ def _settings(setup: Setup, stage: int, offload: str) -> dict[str, Any]:
             "sub_group_size": 2**62,  # one partition, so that one call sees the whole gradient
             "stage3_param_persistence_threshold": 0,
             "stage3_max_reuse_distance": 0,
-            "overlap_comm": False,  # refused together with unmanaged accumulation
+            "overlap_comm": True,  # gathers and reductions get streams of their own; see `_publish`
             "memory_efficient_linear": False,  # it patches torch globally
         }
     return {
@@ -82,6 +83,7 @@ class ZeroEngine(Engine):
         stream = self._stage == 2 and offload != "none"
         settings = _settings(setup, self._stage, "none" if stream else offload)
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
+        limit_waiting(groups._clone_world_group(), setup.config.parallel.timeout_minutes)  # where its collectives run
         move_buffers(self.scorer, self.world.device)
         self._shapes = {name: p.shape for name, p in self.scorer.lm.named_parameters()}
         self._trained: dict[str, Any] = {n: p for n, p in self.scorer.lm.named_parameters() if p.requires_grad}
@@ -89,6 +91,8 @@ class ZeroEngine(Engine):
 
         bridge = _Bridge(list(self._trained.values()), self._update)
         self._engine, self._zero, *_ = deepspeed.initialize(model=self.scorer, optimizer=bridge, config=settings)
+        if self._stage == 3:  # the shared optimizer takes the norm; DeepSpeed's costs two launches a parameter
+            self._zero._get_norm_groups = lambda: [torch.zeros(())]
         self._masters = self._pieces(self._partition())
         for name, piece in self._masters.items():  # DeepSpeed made them from the rounded compute weights
             piece.load(setup.weights, name)
@@ -153,11 +157,10 @@ class ZeroEngine(Engine):
         self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks
 
     def step(self, lr: float) -> float:
-        self._lr, self._norm = (
-            lr,
-            math.nan,
-        )  # it stays NaN if DeepSpeed finds an overflow and skips the update
-        self._engine.step()
+        self._lr, self._norm = lr, math.nan  # it stays NaN if DeepSpeed finds an overflow and skips the update
+        with host_threads(self._masters, self.world.device):  # DeepSpeed scales and casts on the host too
+            self._engine.step()
+        self._publish()
         return self._norm
 
     def masters(self) -> dict[str, Piece]:
@@ -170,3 +173,9 @@ class ZeroEngine(Engine):
         self._zero._partition_all_parameters()
         for name, parameter in self._trained.items():
             self._shard(name, parameter).values.copy_(self._masters[name].values)
+        self._publish()
+
+    def _publish(self) -> None:
+        """Stage 3 gathers on a stream that does not wait for the one on which the weights were written."""
+        if self._stage == 3:
+            self.world.synchronize()

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
+from trainer.distributed import limit_waiting
 from trainer.engines.base import Engine, Setup
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import Piece, materialize, move_buffers
@@ -43,7 +44,10 @@ class FsdpEngine(Engine):
             if parameter.requires_grad:
                 materialize(parameter, torch.device("meta"), torch.float32)
         move_buffers(self.scorer, device)
-        self._shard(setup, self._mesh(replicas))
+        mesh = self._mesh(replicas)
+        for group in mesh.get_all_groups():
+            limit_waiting(group, parallel.timeout_minutes)
+        self._shard(setup, mesh)
         for parameter in self.scorer.parameters():  # first, so that reading leaves no holes between them
             materialize(parameter, torch.device("cpu") if parallel.offload == "all" else device)
         for name, parameter in self.scorer.lm.named_parameters():

@@ -1,6 +1,10 @@
 """Clipping and the update, on a rank's pieces. Every engine runs this same code."""
 
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -8,9 +12,35 @@ from torch import Tensor
 
 from trainer.config.schema import OptimConfig
 from trainer.engines.pieces import Piece
-from trainer.engines.rules import AdamW, AdamW8bit, Sgd, State
+from trainer.engines.rules import AdamW, AdamW8bit, Sgd, State, is_decayed
 
 RULES = {"sgd": Sgd, "adamw": AdamW, "adamw8bit": AdamW8bit}
+NORM_ELEMENTS = 2**24  # a CPU copies so many to fp64 at a time
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+@contextmanager
+def host_threads(masters: dict[str, Piece], device: torch.device) -> Iterator[None]:
+    """While a GPU's rank updates weights on the host, it gets its share of the node's cores.
+
+    torchrun leaves each rank one thread. Any other number was somebody's choice, and stays.
+    """
+    if torch.get_num_threads() > 1 or next(iter(masters.values())).values.device.type == device.type:
+        yield
+        return
+    torch.set_num_threads(max(1, _cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # a container's quota; the file says "max" where there is none
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        cores = min(cores, quota // period)
+    return cores
 
 
 class Optimizer:
@@ -30,9 +60,12 @@ class Optimizer:
         self._rule.restore(state)
         self.steps = steps
 
-    @torch.no_grad()
     def step(self, masters: dict[str, Piece], grads: dict[str, Tensor], lr: float) -> float:
         """Returns the norm before clipping. If that is not finite, nothing changes, on any rank."""
+        with torch.no_grad(), host_threads(masters, self.device):
+            return self._step(masters, grads, lr)
+
+    def _step(self, masters: dict[str, Piece], grads: dict[str, Tensor], lr: float) -> float:
         grads = {name: grad for name, grad in grads.items() if len(grad)}
         norm = self._norm(list(grads.values()))
         if not math.isfinite(norm):
@@ -41,9 +74,8 @@ class Optimizer:
         limit = self.config.max_grad_norm
         if grads and limit is not None and norm > limit:
             torch._foreach_mul_(list(grads.values()), limit / (norm + 1e-6))
-        # As in Transformers' Trainer, biases and norm weights do not decay.
         for decays in (True, False):
-            if names := [name for name in grads if (len(masters[name].shape) > 1) == decays]:
+            if names := [name for name in grads if is_decayed(masters[name]) == decays]:
                 weights = [masters[name].values for name in names]
                 decay = self.config.weight_decay * decays
                 self._rule.update(names, weights, [grads[name] for name in names], self.steps, lr, decay)
@@ -53,7 +85,8 @@ class Optimizer:
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
         if grads:
             # A CPU sums a long fp32 vector with a visible error.
-            norms = torch._foreach_norm(grads, 2, dtype=None if grads[0].is_cuda else torch.float64)
+            parts = grads if grads[0].is_cuda else [part for grad in grads for part in grad.split(NORM_ELEMENTS)]
+            norms = torch._foreach_norm(parts, 2, dtype=None if grads[0].is_cuda else torch.float64)
             squares += torch.stack(norms).double().square().sum().to(self.device)
         dist.all_reduce(squares)
         return math.sqrt(squares.item() / self.replicas)

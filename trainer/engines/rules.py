@@ -2,18 +2,25 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from trainer.config.schema import OptimConfig
+from trainer.engines.host_moments import HostMoments
 from trainer.engines.pieces import Piece
 
 State = dict[str, dict[str, Piece]]  # kind of moment -> parameter -> piece
 MOMENTS = ("exp_avg", "exp_avg_sq")
-STREAM_ELEMENTS = 2**26  # how much offloaded state visits the device at a time
+STREAM_ELEMENTS = 2**24  # of each offloaded moment, in one copy to the device
 BLOCK = 256  # elements that share a scale in 8-bit state
+
+
+def is_decayed(piece: Piece) -> bool:
+    """As in Transformers' Trainer, biases and norm weights do not decay."""
+    return len(piece.shape) > 1
 
 
 class Sgd:
@@ -37,26 +44,27 @@ class Sgd:
 class AdamW(Sgd):
     def __init__(self, config: OptimConfig, masters: dict[str, Piece], offload: bool) -> None:
         super().__init__(config, masters, offload)
-        self.offload = offload
-
-        def zeros(like: Tensor) -> Tensor:
-            return torch.zeros(len(like), pin_memory=like.is_cuda) if offload else torch.zeros_like(like)
-
-        for kind in MOMENTS:
-            self.moments[kind] = {name: replace(piece, values=zeros(piece.values)) for name, piece in masters.items()}
+        self._host = None
+        if offload:  # each call of `update` then finds its pieces side by side
+            self._host = HostMoments(
+                dict(sorted(masters.items(), key=lambda item: is_decayed(item[1]))), len(MOMENTS), STREAM_ELEMENTS
+            )
+        for number, kind in enumerate(MOMENTS):
+            self.moments[kind] = {
+                name: replace(
+                    piece, values=self._host.of(name)[number] if self._host else torch.zeros_like(piece.values)
+                )
+                for name, piece in masters.items()
+            }
 
     def update(
         self, names: list[str], weights: list[Tensor], grads: list[Tensor], step: int, lr: float, decay: float
     ) -> None:
-        moments = [[self.moments[kind][name].values for name in names] for kind in MOMENTS]
-        if not self.offload:
-            self._fused([weights, grads, *moments], step, lr, decay)
-            return
-        for piece in zip(weights, grads, *moments, strict=True):
-            for weight, grad, *kept in zip(*(x.split(STREAM_ELEMENTS) for x in piece), strict=True):
-                visiting = [x.to(weight.device, non_blocking=True, copy=True) for x in kept]
-                self._fused([[x] for x in (weight, grad, *visiting)], step, lr, decay)
-                torch._foreach_copy_(kept, visiting)
+        fused = partial(self._fused, step=step, lr=lr, decay=decay)
+        if self._host:
+            self._host.update(names, [weights, grads], fused)
+        else:
+            fused([weights, grads, *([self.moments[kind][name].values for name in names] for kind in MOMENTS)])
 
     def _fused(self, tensors: list[list[Tensor]], step: int, lr: float, decay: float) -> None:
         weights, grads, means, squares = tensors
