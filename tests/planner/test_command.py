@@ -58,6 +58,52 @@ def test_what_it_says_would_fit_does(plan, llama, job, expected):
         assert again["peak_gib"] == pytest.approx(way["peak_gib"])
 
 
+def test_a_job_that_the_host_cannot_hold_does_not_fit(plan, llama):
+    job = [llama, "adapter=none", "parallel.offload=all", "data.max_length=4096"]
+    report = plan(*job, "plan.host_memory=128GB", "--json")
+    assert (report["fits"], report["fits_device"], report["fits_host"]) == (False, True, False)
+    assert report["host_gib"]["node"] > 28 * 8_030_261_248 / 2**30  # 16 bytes a weight, and 12 for a checkpoint
+    assert report["host_gib"]["rank"] == pytest.approx(sum(report["host_parts_gib"].values()))
+    ways = {way["overrides"][-1].partition("=")[0]: way for way in report["would_fit"]}
+    assert {"plan.gpus", "plan.host_memory", "adapter"} <= ways.keys() and "plan.gpu" not in ways
+    assert plan(*job, *ways.pop("plan.host_memory")["overrides"], "--json")["fits"]
+    assert all(way["host_gib"] <= 128 for way in ways.values())
+    assert "GiB of host memory, and has 128. The device has room" in plan(*job, "slurm.memory=131072")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gib"),
+    [
+        ("plan.gpus=16", 2000),
+        ("plan.gpu=20GB plan.gpus=2", 128),
+        ("slurm.memory=500G", 500),
+        ("slurm.memory=0", 250),
+        ("slurm.memory=500G plan.host_memory=1.5TB", 1536),
+    ],
+)
+def test_a_nodes_memory(plan, tmp_path, overrides, gib):
+    tiny.config("llama").save_pretrained(tmp_path)
+    assert plan(f"model.path={tmp_path}", *overrides.split(), "--json")["host_gib"]["limit"] == pytest.approx(gib)
+
+
+def test_a_length_beyond_the_context_is_mentioned(plan, tmp_path):
+    tiny.config("llama", max_position_embeddings=2048).save_pretrained(tmp_path)
+    assert "context" not in plan(f"model.path={tmp_path}", "data.max_length=2048")
+    assert "2,049 tokens are beyond the model's context of 2,048" in plan(
+        f"model.path={tmp_path}", "data.max_length=2049"
+    )
+
+
+def test_cards_with_no_nvlink_gather_slowly(plan, llama):
+    def seconds(gpu):
+        job = [llama, "adapter=none", "plan.gpus=8", "data.max_length=1024", "packing.tokens=1024"]
+        return plan(*job, f"plan.gpu={gpu}", "--json")["estimate"]["step_seconds"]
+
+    assert seconds("a100-80-pcie") > 2 * seconds("a100-80")
+    assert seconds("80GB") > 2 * seconds("h100")
+    assert "the rates of the rtx6000ada, with no NVLink" in plan(llama, "plan.gpu=48GB", "data.max_length=1024")
+
+
 def test_text(plan, llama):
     assert "Time (an estimate" in plan(llama)
     text = plan(llama, "plan.gpu=16GB", "data.max_length=2048")

@@ -43,8 +43,8 @@ SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=n1 NodeHostname={host} NodeAddr={address} Port={ports[1]} CPUs=16 RealMemory=4000 Gres=gpu:fake:2
-NodeName=n2 NodeHostname={host} NodeAddr={address} Port={ports[2]} CPUs=16 RealMemory=4000 Gres=gpu:fake:2
+NodeName=n1 NodeHostname={host} NodeAddr={address} Port={ports[1]} CPUs=16 RealMemory=64000 Gres=gpu:fake:2
+NodeName=n2 NodeHostname={host} NodeAddr={address} Port={ports[2]} CPUs=16 RealMemory=64000 Gres=gpu:fake:2
 PartitionName=DEFAULT Nodes=n1,n2 DefaultTime=10 PriorityTier=1
 PartitionName=requeue Default=YES
 PartitionName=grace GraceTime=120

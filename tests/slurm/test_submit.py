@@ -1,11 +1,13 @@
 """What `trainer submit` settles before it asks SLURM for anything."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+from bench.shapes import save_shape
 from trainer.cli import main
 from trainer.config import load_config
 from trainer.config.sweep import expand_sweep, quoted
@@ -73,6 +75,69 @@ def test_a_sweep_submits_one_job_for_each_run_with_the_users_environment(local, 
     assert [str(config.run_dir) for config in configs] == names
     assert [(config.optim.lr, config.train.seed) for config in configs] == [(1e-4, 0), (1e-4, 1), (2e-4, 0), (2e-4, 1)]
     assert "TRITON_HOME" not in Path("exported").read_text() and "TRITON_HOME" not in os.environ
+    assert Path("scripts").read_text().count("#SBATCH --mem=") == 4
+
+
+@pytest.fixture
+def memory(tmp_path, capsys):
+    """The GiB that the printed script asks for, for a full fine-tune of a model with 1.05 billion weights."""
+    folder = save_shape("llama-3-8b", tmp_path / "model", num_hidden_layers=1, intermediate_size=128)
+
+    def ask(*overrides):
+        main(["submit", "--print", f"model.path={folder}", "adapter=none", "data.max_length=512", *overrides])
+        return [int(size) for size in re.findall(r"#SBATCH --mem=(\d+)G?\n", capsys.readouterr().out)]
+
+    return ask
+
+
+def nodes_have(*mib):
+    Path("sinfo").write_text("#!/bin/sh\n" + "".join(f"echo {each}\n" for each in mib))
+    Path("sinfo").chmod(0o755)
+
+
+def test_the_memory_request_follows_the_plan(memory):
+    plain, offloaded = memory("-m", "parallel.offload=none,optimizer")
+    assert 16 < plain < 24  # a process, and 12 bytes a weight for a checkpoint
+    assert 8 <= offloaded - plain <= 10  # 8 bytes a weight, and the margin
+    assert memory("slurm.nodes=4") == memory("slurm.options=['--nodes=4']") < [plain - 8]
+    four = memory("slurm.gpus_per_node=4")
+    assert memory("slurm.gpus_per_node=0", "slurm.options=['--gres=gpu:h100:4']") == four > [plain + 12]
+    assert memory("slurm.gpus_per_node=0") > [plain + 12]  # a CPU job holds its training state there too
+
+
+def test_a_small_card_needs_host_memory_for_activations(local, tmp_path, capsys):
+    model = f"model.path={save_shape('llama-3-8b', tmp_path / 'model')}"
+    main(["submit", "--print", "-m", model, "data.max_length=16384", "slurm.gpu_type=h100,nvidia_l4,unheard_of"])
+    roomy, small, unknown = map(int, re.findall(r"--mem=(\d+)G", capsys.readouterr().out))
+    assert small - roomy >= 8 and unknown == roomy
+
+
+def test_the_users_own_memory_request_stands(memory, monkeypatch):
+    assert memory("slurm.memory=3G") == memory("slurm.options=['--mem=3G']") == [3]
+    assert memory("slurm.options=['--mem-per-gpu=3G']") == memory("slurm.memory=default") == []
+    assert memory("slurm.options=['--mem-bind=local']") == memory() != []
+    monkeypatch.setenv("SBATCH_MEM_PER_CPU", "1G")
+    assert memory() == []
+
+
+def test_the_memory_request_is_weighed_against_the_nodes(memory):
+    wanted = memory()
+    nodes_have(4000, 64_000)
+    assert memory() == wanted
+    nodes_have(16_000)  # short only of the allowances
+    assert memory() == [0]
+    nodes_have(1)  # memory is not counted
+    assert memory() == []
+    nodes_have(8192)
+    with pytest.raises(SystemExit, match=r"the largest node has 8 GiB.*plan\.host_memory=8GB"):
+        memory()
+
+
+def test_a_script_is_printed_without_the_model(capsys):
+    main(["submit", "--print", "model.path=someone/not-downloaded"])
+    printed = capsys.readouterr()
+    assert "#SBATCH" in printed.out and "--mem" not in printed.out
+    assert "asks for no memory" in printed.err and "trainer prepare" in printed.err
 
 
 def test_each_run_of_a_sweep_has_its_own_folder():

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from trainer import environment
 from trainer.cli import command_parser
 from trainer.config import Config, load_config
-from trainer.hardware import GPUS
+from trainer.config.plan import size_in_bytes
+from trainer.hardware import GPUS, nearest_pcie_gpu
 
 if TYPE_CHECKING:
     from trainer.planner import Workload
@@ -58,17 +59,22 @@ def _read_data(config: Config) -> "Workload":
 
 
 def _lines(report: dict[str, Any], config: Config) -> Iterator[str]:
-    yield (
-        f"{'Fits' if report['fits'] else 'Does not fit'} on {report['gpus']} x {report['gpu']}: "
-        f"{report['peak_gib']:.1f} GiB a rank; {report['limit_gib']:.1f} of {report['capacity_gib']:.1f} are safe."
-    )
+    host = report["host_gib"]
+    device = f"{report['peak_gib']:.1f} GiB a rank; {report['limit_gib']:.1f} of {report['capacity_gib']:.1f} are safe."
+    short = f"A node needs {host['node']:,.0f} GiB of host memory, and has {host['limit']:,.0f}."
+    verdict = f"{'Fits' if report['fits'] else 'Does not fit'} on {report['gpus']} x {report['gpu']}"
+    if report["fits_host"]:
+        yield f"{verdict}: {device}"
+    else:
+        yield f"{verdict}. {short} The device {'has room' if report['fits_device'] else 'is too small too'}: {device}"
     yield ""
     yield from (f"  {part:<12}{size:7.1f} GiB" for part, size in report["parts_gib"].items())
     yield ""
     yield from _details(report, config)
     if not report["fits"]:
         yield "\nEach of these would fit:" if report["would_fit"] else "\nNo single change makes it fit."
-        yield from (f"  {' '.join(way['overrides'])}  ({way['peak_gib']:.1f} GiB)" for way in report["would_fit"])
+        for way in report["would_fit"]:
+            yield f"  {' '.join(way['overrides'])}  ({way['peak_gib']:.1f} GiB; host {way['host_gib']:,.0f} GiB a node)"
 
 
 def _details(report: dict[str, Any], config: Config) -> Iterator[str]:
@@ -84,14 +90,25 @@ def _details(report: dict[str, Any], config: Config) -> Iterator[str]:
     else:
         hint = " --data reads it." if config.data.path else ""
         yield f"Data: not read, so every sample is taken to have data.max_length={config.data.max_length} tokens.{hint}"
+    if (context := report["model_context"]) and report["longest"] > context:
+        yield (
+            f"Warning: {report['longest']:,} tokens are beyond the model's context of {context:,}. "
+            "Lower data.max_length, or use a model with a longer context."
+        )
     if report["unpacked"]:
         yield f"Activations are a rough bound. The model runs one sample at a time: {report['unpacked']}."
-    yield f"Host memory: {host['rank']:.1f} GiB a rank, {host['node']:.1f} GiB a node."
+    source = report["host_limit_from"] or (
+        "this machine's" if report["gpu"] == "cpu" else "assumed; set plan.host_memory to your node's"
+    )
+    node = f"{host['node']:.1f} GiB a node, of {host['limit']:.0f}"
+    yield f"Host memory: {host['rank']:.1f} GiB a rank, {node} ({source})."
     yield (
         f"Disk: {disk['checkpoints']:.1f} GiB for checkpoints ({disk['checkpoint']:.1f} each), "
         f"{disk['export']:.1f} for the export, {disk['base_model']:.1f} for the base model."
     )
     if report["fits"] and report["gpu"] != "cpu":
-        rates = "data-sheet rates" if report["gpu"] in GPUS else "an H100's rates"
+        rates = "data-sheet rates"
+        if report["gpu"] not in GPUS:
+            rates = f"the rates of the {nearest_pcie_gpu(size_in_bytes(report['gpu'])).key}, with no NVLink"
         run = f", {timedelta(seconds=round(3600 * guess['run_hours']))} for the run" if guess["run_hours"] else ""
         yield f"Time (an estimate, from {rates}): {guess['step_seconds']:.1f} s a step{run}."

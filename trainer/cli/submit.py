@@ -1,17 +1,22 @@
 """`trainer submit`: checks the settings and that the files are there, and only then queues the job."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from trainer import environment
 from trainer.checkpoint.paths import checkpoint_paths
 from trainer.cli import command_parser
 from trainer.config.sweep import expand_sweep
 from trainer.errors import UserError
-from trainer.hub import check_local, start_folder
+from trainer.hub import check_local, model_folder, start_folder
+from trainer.slurm.memory import MemoryRequests, is_memory_given
 from trainer.slurm.script import Request
 from trainer.text import printable
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
@@ -24,7 +29,7 @@ def main(argv: list[str]) -> None:
     runs = expand_sweep(args.overrides, args.config_dir) if args.multirun else [args.overrides]
     requests = [Request.load(overrides, args.config_dir) for overrides in runs]
     if args.print:
-        print(*(request.script() for request in requests), sep="\n", end="")
+        print(*(request.script() for request in _with_memory(requests)), sep="\n", end="")
         return
     for request in requests:
         if request.config.data.path is None:
@@ -34,8 +39,23 @@ def main(argv: list[str]) -> None:
             check_local(request.config)
             if request.config.train.init_from and not checkpoint_paths(request.config.run_dir):
                 start_folder(request.config, download=False)
-    for request in requests:
+    for request in list(_with_memory(requests)):
         print(printable(f"Submitted job {request.submit()}: {request.config.run_dir}"), flush=True)
+
+
+def _with_memory(requests: list[Request]) -> Iterator[Request]:
+    memory = MemoryRequests()
+    for request in requests:
+        if not is_memory_given(request.config):
+            with _own_environment():
+                environment.configure(request.config)
+                try:
+                    folder = model_folder(request.config, weights=False, download=False)
+                except UserError as error:  # only with --print, which needs no model
+                    log.warning("The script asks for no memory, because the job cannot be planned: %s", error)
+                else:
+                    request = replace(request, planned_memory=memory.for_job(request.config, folder))
+        yield request
 
 
 @contextmanager

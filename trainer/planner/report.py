@@ -2,8 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from functools import cache
+from dataclasses import asdict, dataclass, replace
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -11,43 +10,83 @@ from typing import Any
 from pydantic import ValidationError
 
 from trainer.config import Config
+from trainer.data.tokenizer import model_facts
 from trainer.errors import UserError
 from trainer.hardware import GPUS
 from trainer.model.build import build_scorer, compute_dtype
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
-from trainer.planner.memory import GIB, MemoryModel
+from trainer.planner.host import HostMemory, Parameter, checkpoint_bytes, host_memory, parameters_of
+from trainer.planner.memory import GIB, Memory, MemoryModel, Settings
 from trainer.planner.settings import choose
 from trainer.planner.timing import rank_work, step_seconds, step_tokens
 from trainer.planner.workload import Workload
 
-PROCESS = 4 * GIB  # allowed for the interpreter, PyTorch and the GPU libraries on each rank
 MOST_GPUS = 512
 SHORTER = 256  # a suggested data.max_length is a multiple of this
+HOST_STEP = 16  # GiB; and so is a suggested plan.host_memory
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    model: MemoryModel
+    parameters: list[Parameter]
+    workload: Workload  # as the packing sees it
+    settings: Settings
+    memory: Memory
+    host: HostMemory
+
+    @property
+    def node_bytes(self) -> float:
+        return self.host.total * self.model.cluster.per_node
+
+    @property
+    def fits_device(self) -> bool:
+        return self.memory.total <= self.model.cluster.limit
+
+    @property
+    def fits_host(self) -> bool:
+        return self.node_bytes <= self.model.cluster.host_limit(self.model.config)[0]
+
+
+class Planner:
+    """Plans jobs on one model, and traces it once for each adapter and precision."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._traced: dict[str, tuple[Anatomy, list[Parameter]]] = {}
+
+    def fit(self, config: Config, workload: Workload) -> PlannedJob:
+        key = config.model_dump_json(include={"model", "adapter", "precision", "compile"})
+        if key not in self._traced:
+            scorer = build_scorer(config, self._folder)
+            self._traced[key] = Anatomy(scorer, compute_dtype(config)), parameters_of(scorer)
+        anatomy, parameters = self._traced[key]
+        model = MemoryModel(config, anatomy, Cluster.planned(config.plan))
+        work = model.seen(workload)
+        settings = choose(model, work)
+        host = host_memory(model, parameters, settings, work)
+        return PlannedJob(model, parameters, work, settings, model.peak(settings, work), host)
 
 
 def plan(config: Config, folder: Path, workload: Workload | None) -> dict[str, Any]:
     """With no workload, every sample is taken to be `data.max_length` long, and to share nothing."""
-    anatomy = Anatomy(build_scorer(config, folder), compute_dtype(config))
-    cluster = Cluster.planned(config.plan)
-    model = MemoryModel(config, anatomy, cluster)
-    work = model.seen(workload or Workload(config.data.max_length))
-    settings = choose(model, work)
-    memory, seconds = model.peak(settings, work), step_seconds(model, settings, work)
+    planner = Planner(folder)
+    job = planner.fit(config, workload or Workload(config.data.max_length))
+    model, work, settings, memory = job.model, job.workload, job.settings, job.memory
+    anatomy, cluster, seconds = model.anatomy, model.cluster, step_seconds(model, settings, work)
     visible = MemoryModel(config, anatomy, cluster, workspace=False).peak(settings, work)
-    fits = memory.total <= cluster.limit
+    fits, (host_limit, host_key) = job.fits_device and job.fits_host, cluster.host_limit(config)
 
-    checkpoint = 4 * anatomy.total.trained * (1 if config.optim.name == "sgd" else 3)
-    staged = checkpoint / cluster.ranks  # each rank copies its share to the host, and writes it from there
-    if config.optim.name == "adamw8bit":  # whose moments are first decoded there
-        staged += 8 * anatomy.total.trained / model.placement(settings.engine).shards
-    host = PROCESS + staged + (memory.total if cluster.device == "cpu" else model.host_bytes(settings, work))
+    checkpoint = checkpoint_bytes(config, job.parameters)
     base = 2 * sum(p.numel() for p in build_skeleton(read_text_config(folder), compute_dtype(config)).parameters())
     kept = config.checkpoint.keep + 1  # the oldest goes only after the newest is whole
     export = base if config.adapter.name == "none" else 4 * anatomy.total.trained
     return {
         "fits": fits,
+        "fits_device": job.fits_device,
+        "fits_host": job.fits_host,
         "peak_gib": memory.total / GIB,
         "peak_without_workspace_gib": visible.total / GIB,
         "limit_gib": cluster.limit / GIB,
@@ -60,7 +99,11 @@ def plan(config: Config, folder: Path, workload: Workload | None) -> dict[str, A
         "largest_micro_batch": model.load(settings.tokens, work).tokens,
         "unpacked": anatomy.unpacked,
         "data": asdict(work) if workload else None,
-        "host_gib": {"rank": host / GIB, "node": host * cluster.per_node / GIB},
+        "longest": work.longest,
+        "model_context": model_facts(folder).context,
+        "host_gib": {"rank": job.host.total / GIB, "node": job.node_bytes / GIB, "limit": host_limit / GIB},
+        "host_parts_gib": {part: size / GIB for part, size in asdict(job.host).items()},
+        "host_limit_from": host_key,
         "disk_gib": {
             "base_model": base / GIB,
             "checkpoint": checkpoint / GIB,
@@ -73,24 +116,15 @@ def plan(config: Config, folder: Path, workload: Workload | None) -> dict[str, A
             "micro_batches": ceil(rank_work(model, settings.tokens, work)[0]),
             "run_hours": seconds * work.run_tokens / step_tokens(model, work) / 3600 if work.run_tokens else None,
         },
-        "would_fit": [] if fits else list(_Remedies(config, folder, anatomy, work).each()),
+        "would_fit": [] if fits else list(_Remedies(planner, job).each()),
     }
 
 
 class _Remedies:
-    """Changes to a job that does not fit. Each is a list of overrides, and has been planned in full."""
+    """Changes to a job that does not fit. Each is a list of overrides, and fits both the device and the host."""
 
-    def __init__(self, config: Config, folder: Path, anatomy: Anatomy, workload: Workload) -> None:
-        self.config, self.workload = config, workload
-
-        @cache
-        def anatomy_with(adapter: str, precision: str) -> Anatomy:
-            if (adapter, precision) == (config.adapter.name, config.precision):
-                return anatomy
-            changed = self._changed({"adapter.name": adapter, "precision": precision})
-            return Anatomy(build_scorer(changed, folder), compute_dtype(changed))
-
-        self._anatomy_with = anatomy_with
+    def __init__(self, planner: Planner, job: PlannedJob) -> None:
+        self.planner, self.job, self.config, self.workload = planner, job, job.model.config, job.workload
 
     def each(self) -> Iterator[dict[str, Any]]:
         plan, longest = self.config.plan, self.workload.longest
@@ -99,13 +133,16 @@ class _Remedies:
         counts = [count for count in (2**n for n in range(MOST_GPUS.bit_length())) if count > plan.gpus]
         cards = sorted(GPUS, key=lambda key: (GPUS[key].memory_bytes // GIB // 8, -GPUS[key].flops))
         lengths = range(SHORTER, longest, SHORTER)
-        too_long = bisect_left(lengths, True, key=lambda n: not self._peak_if_fits({"data.max_length": n}))
+        too_long = bisect_left(lengths, True, key=lambda n: not self._if_fits({"data.max_length": n}))
         smaller = {"none": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}[self.config.adapter.name]
+        offloads = [what for what in ("none", "optimizer", "all") if what != self.config.parallel.offload]
+        roomier = f"{ceil(self.job.node_bytes / GIB / HOST_STEP) * HOST_STEP}GB"
         ways: list[list[dict[str, Any]]] = [
             [*({key: "auto"} for key in auto), auto],
             [change | {"plan.gpus": count} for change in ({}, auto) for count in counts],
             [{"plan.gpu": key} for key in cards],
-            [change | {"parallel.offload": what} for change in ({}, auto) for what in ("optimizer", "all")],
+            [{"plan.host_memory": roomier}],
+            [change | {"parallel.offload": what} for change in ({}, auto) for what in offloads],
             [{"precision": "bf16"}],
             [{"optim.name": "adamw8bit"}],
             [change | {"adapter.name": name} for change in ({}, auto) for name in smaller],
@@ -113,9 +150,9 @@ class _Remedies:
         ]
         for changes in ways:  # the mildest change of each kind that is enough
             for change in changes:
-                if peak := self._peak_if_fits(change):
+                if job := self._if_fits(change):
                     overrides = [f"{key.removesuffix('.name')}={value}" for key, value in change.items()]
-                    yield {"overrides": overrides, "peak_gib": peak / GIB}
+                    yield {"overrides": overrides, "peak_gib": job.memory.total / GIB, "host_gib": job.node_bytes / GIB}
                     break
 
     def _value(self, key: str) -> Any:
@@ -129,13 +166,10 @@ class _Remedies:
             (values[section] if section else values)[name] = value
         return Config.model_validate(values)
 
-    def _peak_if_fits(self, change: dict[str, Any]) -> float | None:
+    def _if_fits(self, change: dict[str, Any]) -> PlannedJob | None:
         workload = replace(self.workload, longest=change.get("data.max_length", self.workload.longest))
         try:
-            config = self._changed(change)
-            anatomy = self._anatomy_with(config.adapter.name, config.precision)
-            model = MemoryModel(config, anatomy, Cluster.planned(config.plan))
-            peak = model.peak(choose(model, workload), workload).total
+            job = self.planner.fit(self._changed(change), workload)
         except (ValidationError, UserError):  # a combination that cannot work
             return None
-        return peak if peak <= model.cluster.limit else None
+        return job if job.fits_device and job.fits_host else None

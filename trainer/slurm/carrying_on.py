@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+from dataclasses import replace
 
 from trainer.cache import read_note, write_atomically
 from trainer.checkpoint.paths import REFERENCE, checkpoint_paths
@@ -11,7 +12,7 @@ from trainer.config import Config
 from trainer.config.sweep import quoted
 from trainer.errors import UserError
 from trainer.slurm.commands import call, job_fields
-from trainer.slurm.script import CHAIN_VARIABLE, Request
+from trainer.slurm.script import CHAIN_VARIABLE, MEMORY_VARIABLE, Request
 
 log = logging.getLogger(__name__)
 PROGRESS_FILE = "slurm_progress.json"
@@ -42,7 +43,9 @@ def carry_on(request: Request, job: str) -> None:
             f"The run is not finished, but this was the last of its slurm.max_chained_jobs={slurm.max_chained_jobs} "
             "jobs. The same command again resumes it."
         )
-    if CHAIN_VARIABLE not in os.environ:
+    if CHAIN_VARIABLE in os.environ:
+        request = replace(request, planned_memory=os.environ.get(MEMORY_VARIABLE))
+    else:
         request = Request.load([*request.overrides, *_resources(job)], request.config_dir)
     log.info("Job %s will carry the run on.", request.submit(_place() + 1, after=job))
 

@@ -12,6 +12,7 @@ from trainer.config import Config, load_config
 from trainer.slurm.commands import call
 
 CHAIN_VARIABLE = "ESPALIER_CHAINED_JOB"  # this job's place in its chain, from 1; only these scripts set it
+MEMORY_VARIABLE = "ESPALIER_PLANNED_MEMORY"  # for the next job of a chain, which is submitted without planning
 # -P: a trainer.py in the working folder must not stand in for this package.
 MODULE = ("-P", "-m")
 
@@ -23,6 +24,7 @@ class Request:
     overrides: list[str]
     config_dir: str | None
     config: Config
+    planned_memory: str | None = None
 
     @classmethod
     def load(cls, overrides: Sequence[str], config_dir: str | None) -> "Request":
@@ -47,7 +49,7 @@ class Request:
             "ntasks-per-node": 1,
             "gpus-per-node": slurm.gpus_per_node and f"{slurm.gpu_type or ''}:{slurm.gpus_per_node}".lstrip(":"),
             "cpus-per-task": slurm.cpus_per_gpu * max(slurm.gpus_per_node, 1),
-            "mem": slurm.memory,
+            "mem": None if slurm.memory == "default" else slurm.memory or self.planned_memory,
             "export": "ALL",
             "open-mode": "append",
         }
@@ -60,6 +62,7 @@ class Request:
             *map(_directive, self.options()),
             f"cd {shlex.quote(os.getcwd())} || exit",
             f"export {CHAIN_VARIABLE}={place}",
+            f"export {MEMORY_VARIABLE}={shlex.quote(self.planned_memory or '')}",
             f"exec {shlex.join([sys.executable, *MODULE, 'trainer.slurm', *self.arguments])}",
         ]
         return "\n".join(lines) + "\n"
