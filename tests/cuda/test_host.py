@@ -92,6 +92,7 @@ def observe(case, folder):
         "threads": (threads, torch.get_num_threads()),
         "minutes": [timeout(group).total_seconds() / 60 for group in groups],
         "reduces aside": case == ZERO3 and engine._zero.reduce_and_partition_stream != torch.cuda.default_stream(),
+        "contexts": counts().contexts,
         "card": Cluster.at_hand(world).gpu,
     }
 
@@ -148,6 +149,10 @@ def test_zero3_reduces_on_its_own_stream_and_steps_in_few_launches(seen):
 def test_every_group_has_the_time_limit(seen):
     minutes = seen[ACTIVATIONS]["minutes"]  # the last case: the default and control groups, DeepSpeed's and HSDP's
     assert len(minutes) >= 4 and set(minutes) == {7}
+
+
+def test_a_rank_has_a_context_on_its_own_card_alone(seen):
+    assert [rank["contexts"] for rank in seen.on_ranks(ACTIVATIONS)] == [(0,), (1,)]
 
 
 def test_an_unlisted_card_is_planned_from_its_properties(seen):

@@ -91,8 +91,8 @@ class ZeroEngine(Engine):
 
         bridge = _Bridge(list(self._trained.values()), self._update)
         self._engine, self._zero, *_ = deepspeed.initialize(model=self.scorer, optimizer=bridge, config=settings)
-        if self._stage == 3:  # the shared optimizer takes the norm; DeepSpeed's costs two launches a parameter
-            self._zero._get_norm_groups = lambda: [torch.zeros(())]
+        if self._stage == 3:
+            self._zero._get_norm_groups = self._skip_norm
         self._masters = self._pieces(self._partition())
         for name, piece in self._masters.items():  # DeepSpeed made them from the rounded compute weights
             piece.load(setup.weights, name)
@@ -142,6 +142,11 @@ class ZeroEngine(Engine):
                 offset = mapping.hp_fragment_address.start
             pieces[name] = Piece(self._shapes[name], start, flat[offset : offset + length])
         return pieces
+
+    def _skip_norm(self) -> list[Tensor]:
+        """The shared optimizer takes the norm. Stage 3's own would cost two launches a parameter."""
+        self.world.synchronize()  # as reading it would: offloaded gradients may still be on their way to the host
+        return [torch.zeros(())]
 
     def _update(self, gradient: Tensor) -> None:
         grads = {name: piece.values for name, piece in self._pieces(gradient).items()}
