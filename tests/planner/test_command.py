@@ -47,6 +47,7 @@ def test_sizes_follow_the_parameter_count(plan, llama):
     ],
 )
 def test_what_it_says_would_fit_does(plan, llama, job, expected):
+    job += " compile=off"  # so that these jobs do not fit, whatever compiled blocks save
     report = plan(llama, *job.split(), "--json")
     assert not report["fits"]
     assert {way["overrides"][-1].partition("=")[0] for way in report["would_fit"]} >= expected
