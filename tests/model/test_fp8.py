@@ -65,9 +65,8 @@ def errors(lora, trained, compiled=False):
         return layer.bias.float() + (2 * x.float() @ layer.lora_A.float().T @ layer.lora_B.float().T if lora else 0)
 
     extras = [extra(layer).expand(ROWS, -1) for layer in made]
-    exact = [
-        F.linear(x.float(), layer.weight.float() if trained else w) + e for layer, w, e in zip(made, weights, extras)
-    ]
+    live = [layer.weight.float() for layer in made] if trained else weights
+    exact = [F.linear(x.float(), weight) + extra for weight, extra in zip(live, extras, strict=True)]
     exact_x, *expected = torch.autograd.grad(exact, [x, *parameters], grads, retain_graph=True)
     assert all((a - b).norm() < ARITHMETIC * b.norm() for a, b in zip(by_parameters, expected, strict=True))
 

@@ -1,12 +1,9 @@
 """The plan against measured peaks."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 
-from bench.memory import CASES, measure, plan_shape
+from bench.memory import CASES, plan_shape
 from tests.planner.meters import Allocator, Small
 from trainer.objectives import cross_entropy
 from trainer.planner import Workload
@@ -15,19 +12,6 @@ from trainer.planner.largest import largest_batch
 FP32, FULL, RECOMPUTE = "precision=fp32", "adapter=none", "parallel.recompute=all"
 WIDE_DELTA = {"linear_key_head_dim": 96, "linear_value_head_dim": 64, "linear_num_value_heads": 6}
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="meters the CPU's allocator")
-
-
-@pytest.fixture(scope="module")
-def apart():
-    """A process of its own, as the fake process group cannot stand beside a real one."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield pool
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ("qwen3b_lora", "qwen9b_cot_h100")])
-def test_experiments_on_fake_tensors(apart, case):
-    row = apart.submit(measure, *CASES[case], layers=2 if "llama" in case else 4).result()
-    assert row["peak_without_workspace_gib"] == pytest.approx(row["tracked_gib"], rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -36,22 +36,43 @@ def fits(model, settings, workload):
 
 
 def test_a_smaller_budget_comes_before_recomputation():
-    roomy, tight = choose(model("plan.gpu=h200"), SHORT), choose(model("plan.gpu=h100"), SHORT)
+    roomy, tight = choose(model("plan.gpu=h100"), SHORT), choose(model("plan.gpu=48GB"), SHORT)
     assert roomy.recompute == tight.recompute == 0
     assert GPU_TOKENS <= tight.tokens < roomy.tokens
 
 
 def test_only_as_many_blocks_are_recomputed_as_memory_demands():
-    small = model("plan.gpu=32GB")
+    small = model("plan.gpu=24GB")
     settings = choose(small, SHORT)
-    assert settings == Settings("ddp", GPU_TOKENS, settings.recompute, False)
+    assert (settings.engine, settings.tokens, settings.offload_activations) == ("ddp", GPU_TOKENS, False)
     assert fits(small, settings, SHORT)
     assert not fits(small, replace(settings, recompute=settings.recompute - 1), SHORT)
 
 
 def test_shared_prefixes_get_a_larger_budget():
-    assert choose(model(), AGENT).tokens > 1.5 * AGENT.longest
-    assert choose(model("packing=flat"), AGENT).tokens < 1.5 * AGENT.longest
+    assert choose(model("plan.gpu=60GB"), AGENT).tokens > 1.5 * AGENT.longest
+    assert choose(model("plan.gpu=60GB", "packing=flat"), AGENT).tokens < 1.5 * AGENT.longest
+
+
+def test_a_few_long_samples_do_not_set_the_budget():
+    tail, card = replace(SHORT, longest=32768), model("plan.gpu=48GB")
+    settings = choose(card, tail)
+    assert (settings.recompute_in_budget, settings.tokens < tail.longest / 2, settings.recompute > 24) == (
+        0,
+        True,
+        True,
+    )
+    for tokens in range(settings.tokens, tail.longest, 1500):
+        alone = replace(settings, tokens=tokens, recompute=settings.recomputed(tokens, tail.longest, 32))
+        assert fits(card, alone, tail.cut(tokens))
+    assert choose(card, replace(tail, shared=0.5)).tokens >= tail.longest  # alone, they would repeat their prefixes
+    assert choose(model("plan.gpu=48GB", "objective=dpo"), tail).tokens >= tail.longest
+
+
+def test_attention_is_kept_where_samples_are_long_and_there_is_room():
+    assert choose(model(shape="qwen3.5-9b"), Workload(65536)).keep_attention
+    assert not choose(model("plan.gpus=4", shape="llama-3.3-70b"), Workload(16384)).keep_attention
+    assert not choose(model("parallel.recompute=all", shape="qwen3.5-9b"), Workload(65536)).keep_attention
 
 
 @pytest.mark.parametrize(

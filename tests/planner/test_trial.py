@@ -30,15 +30,19 @@ def trial(start, limit_at, *overrides, extra=0):
     return learner.settings
 
 
+def recomputing(settings, blocks):
+    return replace(settings, recompute=blocks, recompute_in_budget=blocks)
+
+
 def test_recomputation_is_given_back():
     start = Settings("ddp", 512, 4, False)
-    assert trial(start, replace(start, recompute=1), "packing.tokens=512") == replace(start, recompute=1)
+    assert trial(start, replace(start, recompute=1), "packing.tokens=512") == recomputing(start, 1)
 
 
 def test_backs_off_when_more_is_in_use_than_planned():
     start = Settings("ddp", 512, 0, False)
     assert trial(start, start, "packing.tokens=512") == start
-    assert trial(start, start, "packing.tokens=512", extra=2**22) == replace(start, recompute=1)
+    assert trial(start, start, "packing.tokens=512", extra=2**22) == recomputing(start, 1)
 
 
 def test_the_budget_shrinks_if_recomputation_is_set_by_hand():

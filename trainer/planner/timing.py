@@ -8,6 +8,7 @@ UTILISATION = 0.55  # of the data sheet's FLOP/s, in large micro-batches
 OVERHEAD_TOKENS = 256  # a micro-batch's fixed costs, as tokens
 BEFORE_LAST_MATMUL = 0.73  # of a block's forward pass; a compiled block recomputes no more
 LINK_UTILISATION = 0.7
+EXPOSED = 0.15  # of overlapped transfers: their kernels take processors from the matmuls, and the first has no cover
 NETWORK = 25e9  # bytes/s between nodes, for each GPU
 HOST_LINK = 20e9  # bytes/s between a GPU and pinned host memory
 
@@ -55,4 +56,5 @@ def step_seconds(model: MemoryModel, settings: Settings, workload: Workload) -> 
         overlapped += count * each / place.shards / HOST_LINK
     once = sending(2 * gradients, cluster.ranks) * place.reduces_once + 2 * place.host.optimizer / HOST_LINK
     inputs = 2 * recomputed * tokens * anatomy.width * anatomy.itemsize * settings.offload_activations
-    return max(flops / (cluster.gpu.flops * UTILISATION), overlapped) + once + inputs / HOST_LINK
+    computing = flops / (cluster.gpu.flops * UTILISATION)
+    return max(computing + EXPOSED * overlapped, overlapped) + once + inputs / HOST_LINK
