@@ -93,6 +93,8 @@ class Learner:
         self.vocabulary = len(scorer.lm.get_input_embeddings().weight)
         self.flops = training_flops(scorer)
         self.unreached = out_of_reach(scorer.lm, scorer.runner.blocks) if config.adapter.name != "none" else []
+        if scorer.unpacked and (named := config.kernels.named_gpu_kernels):
+            raise UserError(f"{named[0]} is for packed models, and {scorer.unpacked}. Set it to auto.")
         self.kernels = Kernels() if scorer.unpacked else choose_kernels(config, self.world, *mixer_shapes(scorer))
         self.compiled = not scorer.unpacked and self._worth_compiling(workload)
         settings = choose_settings(config, scorer, self.world, workload)

@@ -97,3 +97,13 @@ def test_lora_dropout_has_pefts_gradient():
         return out, *torch.autograd.grad(out.square().sum(), inputs)
 
     torch.testing.assert_close(results(layer), results(formula), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
+def test_frozen_weights_that_qwen3_5_publishes_in_fp32_are_not_rounded(tiny_model, engine):
+    learner = plain.learner(tiny_model("qwen3_5"), "precision=bf16", f"parallel={engine}")
+    ours, seen = learner.engine.scorer.lm.model.layers[0].linear_attn, []
+    ours.register_forward_hook(lambda *_: seen.extend([ours.A_log.clone(), ours.norm.weight.clone()]))
+    learner.forward(plain.forest())
+    stock = plain.load(tiny_model("qwen3_5")).model.layers[0].linear_attn
+    torch.testing.assert_close(seen, [stock.A_log, stock.norm.weight], rtol=0, atol=0)

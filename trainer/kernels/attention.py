@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.kernels.layout import Layout, Runs
+from trainer.kernels.layout import Layout
+from trainer.kernels.rows import Runs
 from trainer.kernels.tiles import Tiles
 from trainer.kernels.varlen import Flash3, Flash4, Grads, Reference, TorchFlash, Varlen
 from trainer.kernels.widening import as_factor
@@ -37,7 +38,7 @@ class _AlongPaths:
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Grads:
         dq, dk, dv = self.kernel.backward(grad, q, self.runs.gather(k), self.runs.gather(v), out, lse)
-        return dq, self.runs.scatter(dk, len(k)), self.runs.scatter(dv, len(v))
+        return dq, self.runs.gather.transpose(dk), self.runs.gather.transpose(dv)
 
 
 def _kernel(forest: Tensor, scale: float, window: int | None) -> Varlen:

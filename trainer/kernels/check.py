@@ -9,7 +9,8 @@ from torch import Tensor
 
 from trainer.kernels.attention import attention
 from trainer.kernels.delta import gated_delta
-from trainer.kernels.layout import FORK_ROWS, Ints, Kernels, Layout
+from trainer.kernels.layout import FORK_ROWS, Kernels, Layout
+from trainer.kernels.rows import Ints
 
 TOLERANCE = 0.03  # relative; bf16 rounding gives under 0.01, and a misaligned mask over 0.3
 TUNING_LENGTH = 2048  # four sequences of it are a typical micro-batch

@@ -86,6 +86,3 @@ class Runs:
         self.bounds = Bounds([len(path) for path in paths], device)
         self.new = Bounds(new, device)
         self.gather = Gather(np.concatenate(paths), nodes, device)
-
-    def scatter(self, x: Tensor, nodes: int) -> Tensor:
-        return self.gather.transpose(x)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from trainer.kernels.layout import Runs
+from trainer.kernels.rows import Runs
 
 Grads = tuple[Tensor, Tensor, Tensor]
 BLOCK = 256  # queries that the reference scores at a time

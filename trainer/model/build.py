@@ -9,6 +9,7 @@ from trainer.config import Config
 from trainer.model.embeddings import train_embeddings
 from trainer.model.lora import LoraLinear, initial_lora, join_siblings, lora_targets
 from trainer.model.projection import Form, Projection, find_linears
+from trainer.model.qwen3_5 import KEPT_IN_FP32
 from trainer.model.scorer import Scorer
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import BaseWeights, Weights
@@ -47,7 +48,13 @@ def open_model(config: Config, folder: Path) -> tuple[Scorer, BaseWeights]:
     for name, buffer in lm.named_buffers():
         if name in base.keys:
             buffer.copy_(base.files.tensor(base.keys[name]))
-    return adapt(lm, config), base
+    scorer = adapt(lm, config)
+    for name, parameter in list(lm.named_parameters()):
+        if name.endswith(KEPT_IN_FP32) and not parameter.requires_grad:  # engines round parameters, but not buffers
+            module, _, attribute = name.rpartition(".")
+            delattr(lm.get_submodule(module), attribute)
+            lm.get_submodule(module).register_buffer(attribute, base.read(name, 0, len(parameter)).float())
+    return scorer, base
 
 
 class FreshWeights:

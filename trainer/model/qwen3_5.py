@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from trainer.kernels.choose import DeltaShape
 from trainer.kernels.delta import gated_delta
 
+KEPT_IN_FP32 = ("linear_attn.A_log", "linear_attn.norm.weight")  # as they are published
+
 
 class ForestDeltaNet(nn.Module):
     """Takes over the stock layer's parts under their own names."""

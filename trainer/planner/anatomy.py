@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.engines.pieces import move_buffers
 from trainer.kernels.head import exponentials
 from trainer.model.scorer import Scorer
 from trainer.model.work import mixer_shapes, training_flops
@@ -74,6 +75,7 @@ class Anatomy:
         def measure(module: nn.Module, **inputs: Any) -> Trace:
             # A block's `forward` attribute is the runner's, which would bring every other block along.
             twin = copy.deepcopy(module, {id(vars(module).get("forward")): None, id(lm.config): lm.config}).train()
+            move_buffers(twin, torch.device("meta"))
             hidden = empty(1, TOKENS, self.width).requires_grad_()
             return trace(lambda x: type(twin).forward(twin, x, **inputs), hidden, twin.parameters())
 

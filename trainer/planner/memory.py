@@ -1,6 +1,6 @@
 """A rank's memory through one micro-batch of a step that accumulates."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil
 
@@ -171,11 +171,3 @@ class MemoryModel:
             summed = words * anatomy.width * (anatomy.itemsize + 4 * (load.tokens > rows))
             phases.append((around + hidden + block, table + summed, widened))
         return phases
-
-    def host_bytes(self, settings: Settings, workload: Workload) -> float:
-        """What a rank has offloaded."""
-        anatomy, tokens = self.anatomy, self.load(settings.tokens, workload).tokens
-        # Pinned blocks are rounded up to a power of two, and those of the smaller sizes stay cached too.
-        block = 2 * 2 ** (tokens * anatomy.width * anatomy.itemsize - 1).bit_length()
-        inputs = settings.recompute * block * settings.offload_activations
-        return sum(astuple(self.placement(settings.engine).host)) + inputs
