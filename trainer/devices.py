@@ -87,7 +87,7 @@ def _remedy(driver: int) -> str:
             if torch.backends.cuda.is_built()
             else f"{update}, and then a CUDA build:{_install_line(newest)}"
         )
-    blackwell = f"\nThat build cannot run on Blackwell cards. For those: {update}." if major < newest else ""
+    blackwell = f"\nBlackwell cards need driver {BUILDS[newest][1]} or newer instead." if major < newest else ""
     return f"Install the build that fits the driver:{_install_line(major)}{blackwell}"
 
 

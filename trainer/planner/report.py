@@ -131,7 +131,13 @@ class _Remedies:
         automatic = ["parallel.name", "packing.tokens", "parallel.recompute", "parallel.offload_activations"]
         auto = {key: "auto" for key in automatic if self._value(key) != "auto"}
         counts = [count for count in (2**n for n in range(MOST_GPUS.bit_length())) if count > plan.gpus]
-        cards = sorted(GPUS, key=lambda key: (GPUS[key].memory_bytes // GIB // 8, -GPUS[key].flops))
+        ours = self.job.model.cluster.gpu
+        no_slower = [
+            key
+            for key, gpu in GPUS.items()
+            if gpu.flops >= ours.flops and gpu.interconnect_bandwidth >= ours.interconnect_bandwidth
+        ]
+        cards = sorted(no_slower, key=lambda key: (GPUS[key].memory_bytes // GIB // 8, -GPUS[key].flops))
         lengths = range(SHORTER, longest, SHORTER)
         too_long = bisect_left(lengths, True, key=lambda n: not self._if_fits({"data.max_length": n}))
         smaller = {"none": ["lora", "qlora"], "lora": ["qlora"], "qlora": []}[self.config.adapter.name]
