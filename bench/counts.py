@@ -7,6 +7,7 @@ It runs on the stand-in GPU, which computes nothing: these are counts, not speed
 """
 
 import argparse
+import gc
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -72,8 +73,8 @@ def espalier(job: Job, *more: str, **changes: int) -> Figures:
         learner = start()
         first = counts() - before
         figures = _worst_step(job, partial(_our_step, learner)) | {"settings": learner.describe()[2]}
-        learner.engine.scorer.to("meta")  # room for the next learner
         del learner
+        gc.collect()
         again = measure(start)
     return figures | {"start-up TFLOP": first.matmul_flops / 1e12, "requeue TFLOP": again.matmul_flops / 1e12}
 

@@ -39,15 +39,13 @@ def planned_and_measured(name):
 
 
 @pytest.fixture(scope="module")
-def peaks(nullgpu):
-    names = list(PLANS)  # in several launches, each within the time that a launch is given
-    launches = [Cases(planned_and_measured, names[start : start + 4]) for start in range(0, len(names), 4)]
-    return {name: launches[number // 4] for number, name in enumerate(names)}
+def not_compiled(nullgpu):
+    return Cases(planned_and_measured, [name for name in PLANS if "not compiled" in name])
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_the_plan_is_near_the_allocators_peak(peaks, name):
-    planned, measured = peaks[name][name]
+def test_the_plan_is_near_the_allocators_peak(not_compiled, name):
+    planned, measured = not_compiled[name] if "not compiled" in name else call(planned_and_measured, name)
     print(name, planned, measured)
     assert planned == pytest.approx(measured, rel=0.05)
 

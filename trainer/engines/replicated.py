@@ -30,31 +30,16 @@ class ReplicatedEngine(Engine):
         sizes = [parameter.numel() for parameter in self._trained.values()]
         self._flat_grad = torch.zeros(sum(sizes), device=device)
         self._grads = dict(zip(self._trained, self._flat_grad.split(sizes), strict=True))
-        self._waiting: list[tuple[Tensor, Tensor]] = []  # (sum, term) of small gradients
-        self._waiting_elements = 0
+        self._bucket = _Bucket()
         for name, parameter in self._trained.items():
-            hook = self._collect if "lora_" in name else _accumulate
+            hook = self._bucket.collect if "lora_" in name else _accumulate
             parameter.register_post_accumulate_grad_hook(partial(hook, self._grads[name]))
         offload = setup.config.parallel.offload != "none"
         self.optimizer = Optimizer(setup.config.optim, self._masters, device, self.world.size, offload)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
-        self._flush()
-
-    def _collect(self, total: Tensor, parameter: Tensor) -> None:
-        """An adapter has hundreds of small gradients, which would each take a kernel launch to add."""
-        self._waiting.append((total, _take(parameter)))
-        self._waiting_elements += len(total)
-        if self._waiting_elements >= BUCKET:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._waiting:
-            totals, terms = zip(*self._waiting, strict=True)
-            # Only tensors of one type are added in one launch.
-            torch._foreach_add_(totals, torch.cat(terms).float().split([len(total) for total in totals]))
-        self._waiting, self._waiting_elements = [], 0
+        self._bucket.flush()
 
     def step(self, lr: float) -> float:
         dist.all_reduce(self._flat_grad)
@@ -69,6 +54,27 @@ class ReplicatedEngine(Engine):
     def refresh(self) -> None:
         compute = [parameter.detach().view(-1) for parameter in self._trained.values()]
         torch._foreach_copy_(compute, [piece.values for piece in self._masters.values()])
+
+
+class _Bucket:
+    """An adapter has hundreds of small gradients, which would each take a kernel launch to add to their sums."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # (sum, term)
+        self._elements = 0
+
+    def collect(self, total: Tensor, parameter: Tensor) -> None:
+        self._waiting.append((total, _take(parameter)))
+        self._elements += len(total)
+        if self._elements >= BUCKET:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            totals, terms = zip(*self._waiting, strict=True)
+            # Only tensors of one type are added in one launch.
+            torch._foreach_add_(totals, torch.cat(terms).float().split([len(total) for total in totals]))
+        self._waiting, self._elements = [], 0
 
 
 def _take(parameter: Tensor) -> Tensor:
