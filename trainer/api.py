@@ -18,6 +18,7 @@ from trainer.checkpoint.start import Start
 from trainer.checkpoint.state import Stage, load_state, save_state
 from trainer.checkpoint.store import Checkpoint
 from trainer.config import Config, load_config
+from trainer.devices import local_device
 from trainer.distributed import World
 from trainer.environment import configure
 from trainer.errors import UserError
@@ -35,6 +36,7 @@ class Learner(learner.Learner):
 
     def __init__(self, config: Config, world: World | None = None, workload: Workload | None = None) -> None:
         configure(config)
+        local_device()  # refuses unusable GPUs before anything is downloaded
         self._id = uuid.uuid4().hex
         self._timing: defaultdict[str, float] = defaultdict(float)
         self._base = base = BaseModel.of(config)

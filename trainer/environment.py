@@ -54,6 +54,7 @@ def configure(config: Config) -> None:
             values["HF_TOKEN_PATH"] = str(token)
     # A CPU's matrix library keeps the code for the last 1,024 sizes by default, which comes to a gigabyte.
     values["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = values["LRU_CACHE_CAPACITY"] = "256"
+    values["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = "1"  # else FlashAttention-4 compiles at every start
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         values["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # no two micro-batches have the same size
     for name, value in values.items():

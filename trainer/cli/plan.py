@@ -85,6 +85,8 @@ def _details(report: dict[str, Any], config: Config) -> Iterator[str]:
         f"parallel.offload_activations={'on' if settings['offload_activations'] else 'off'} "
         f"(the model has {report['blocks']} blocks)"
     )
+    if (in_budget := settings["recompute_in_budget"]) not in (None, settings["recompute"]):
+        yield f"With parallel.recompute=auto, only the longest sample recomputes so many; a full micro-batch, {in_budget}."
     if data:
         yield f"Data: the longest sample has {data['longest']:,} tokens; {data['shared']:.0%} of a step's are shared."
     else:

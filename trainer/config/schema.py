@@ -179,7 +179,7 @@ class Config(Section):
 
     @property
     def cache_dir(self) -> Path:
-        """Where tokens, memory-trial results and extensions are kept: `cache.dir`, else inside the hub's cache."""
+        """Where tokens and memory-trial results are kept: `cache.dir`, else inside the hub's cache."""
         user_cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
         hub = os.environ.get("HF_HOME", f"{user_cache}/huggingface")
         return Path(self.cache.dir or f"{hub}/espalier").expanduser().absolute()

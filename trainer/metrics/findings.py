@@ -56,8 +56,7 @@ def slow_kernels(info: RunInfo, step: int) -> Iterator[Finding]:
             "slow_kernel",
             step,
             f"The slow PyTorch fallback is in use for: {', '.join(slow)}.",
-            "The start-up log says why. Use precision=bf16, and install flash-attn and fla-core "
-            "or use the Docker image.",
+            "Use precision=bf16, and leave kernels.attention and kernels.delta at auto.",
         )
 
 

@@ -94,7 +94,8 @@ class Placement:
 
     def update_bytes(self) -> float:
         """Borrowed during the optimizer's step."""
-        visiting = 2 * 4 * min(STREAM_ELEMENTS, self.anatomy.largest_trained / self.shards)
-        if self.offload != "none":
-            return 2 * visiting * (self.offload == "optimizer")
+        if self.offload != "none":  # two windows of both moments visit the device
+            return min(16 * STREAM_ELEMENTS, 8 * self.anatomy.total.trained / self.shards) * (
+                self.offload == "optimizer"
+            )
         return 4 * self.anatomy.total.trained / self.shards * (self.engine == "zero3")  # a copy of the gradient

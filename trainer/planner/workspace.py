@@ -48,17 +48,17 @@ def delta_bytes(shape: DeltaShape, load: Load, device: str, itemsize: int) -> in
     """The backward operator runs the forward pass again, and keeps what that saves."""
     own_keys, keys, values = shape.key_heads * shape.key_dim, shape.heads * shape.key_dim, shape.heads * shape.dim
     channels, state = 2 * own_keys + values, keys * shape.dim
+    gathered = channels * itemsize * (load.replayed > load.tokens)
     if device == "cpu" or itemsize == 4:
         chunk = recurrent.CHUNK
         row = 2 * channels * itemsize + 4 * (4 * own_keys + 2 * keys + 7 * values + 10 * shape.heads * chunk)
-        row += 4 * state // chunk
-    else:
-        chunk = recurrent.FLA_CHUNK
-        # The inputs; w and the keys' two gradients; u, the new values, the output and three gradients;
-        # the chunk's matrices; each chunk's state and its gradient.
-        row = itemsize * (channels + 3 * keys + 6 * values + 3 * shape.heads * chunk + 2 * state // chunk)
-    row += 2 * channels * itemsize * (load.replayed > load.tokens)  # gathered, and the gradient of that
-    return (load.replayed + load.paths * chunk // 2) * row + 3 * 4 * load.paths * state
+        row += 4 * state // chunk + 2 * gathered
+        return (load.replayed + load.paths * chunk // 2) * row + 3 * 4 * load.paths * state
+    # The inputs; w and the keys' two gradients; the new values, the output and two gradients; the chunk's matrices;
+    # each chunk's state and its gradient. A path adds a final state's gradient, and half a chunk on average.
+    chunk = recurrent.FLA_CHUNK
+    row = itemsize * (channels + 3 * keys + 4 * values + 3 * shape.heads * chunk + 2 * state // chunk) + gathered
+    return load.replayed * row + load.paths * state * (4 + itemsize)
 
 
 def nf4_bytes(codes: int, itemsize: int) -> int:
