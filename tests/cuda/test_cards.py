@@ -16,9 +16,9 @@ LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_atte
 SAMPLES, LENGTH = 4, 1024
 
 
-def step(precision):
+def step(precision, cache):
     """The kernels' names and a step's counts, or the refusal."""
-    overrides = [f"precision={precision}", "compile=off", f"data.max_length={LENGTH}"]
+    overrides = [f"precision={precision}", "compile=off", f"data.max_length={LENGTH}", f"cache.dir={cache}"]
     try:
         learner = weightless_learner("qwen3.5-9b", overrides, **LAYERS)
     except UserError as refusal:
@@ -28,8 +28,9 @@ def step(precision):
 
 
 @pytest.fixture(scope="module")
-def on(nullgpu):
-    return functools.cache(lambda card: Cases(step, ["bf16", "fp8"], card=card))
+def on(nullgpu, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")  # a recorded memory trial would not run again
+    return functools.cache(lambda card: Cases(step, ["bf16", "fp8"], cache, card=card))
 
 
 @pytest.mark.parametrize("card", CARDS)
