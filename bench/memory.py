@@ -72,6 +72,7 @@ def measure(
     learner.apply(settings)
     batch = largest_batch(model, settings.tokens, workload)
     for _ in range(2):  # the first compiles, and ZeRO-3 learns what to fetch ahead
+        gc.collect()  # the compiler's garbage holds gathered weights
         torch.cuda.reset_peak_memory_stats()
         learner.run(batch, cross_entropy, 1.0)
         learner.optim_step()

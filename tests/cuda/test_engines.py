@@ -120,10 +120,7 @@ def test_no_engine_or_format_adds_matmuls(trained, case):
     assert trained[case].short.matmul_flops == trained[unsharded(case)].short.matmul_flops
 
 
-TIMER = pytest.mark.xfail(strict=True, reason="DeepSpeed's throughput timer syncs before each forward pass")
-
-
-@pytest.mark.parametrize("case", [pytest.param(case, marks=[TIMER] * case.startswith("zero")) for case in ON_DEVICE])
+@pytest.mark.parametrize("case", ON_DEVICE)
 def test_a_pass_syncs_only_at_its_end(trained, case):
     """A sync between micro-batches would empty the device's queue."""
     each = 1 if case.startswith("zero3") else 0  # ZeRO-3 waits for its reduction after each backward pass

@@ -68,6 +68,7 @@ def _settings(setup: Setup, stage: int, offload: str) -> dict[str, Any]:
         "bf16": {"enabled": setup.dtype == torch.bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},  # these two default to bf16
         "communication_data_type": "fp32",
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device before each micro-batch
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

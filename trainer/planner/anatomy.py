@@ -30,7 +30,7 @@ class Weights:
 @dataclass(frozen=True)
 class Activations:
     blocks: list[Trace]
-    last: Trace  # the final norm; of an unpacked model, the head too
+    last: Trace  # the final norm, which is never compiled; of an unpacked model, the head too
     bytes_per_logit: float = 0.0
 
 
@@ -64,7 +64,7 @@ class Anatomy:
             self.eager, self.compiled = (self._measure(lm, blocks, dtype, each) for each in (trace, trace_compiled))
 
     def _measure(
-        self, lm: Any, blocks: list[nn.Module], dtype: torch.dtype, trace: Callable[..., Trace]
+        self, lm: Any, blocks: list[nn.Module], dtype: torch.dtype, tracer: Callable[..., Trace]
     ) -> Activations:
         def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(shape, dtype=dtype, device="meta")
@@ -72,20 +72,22 @@ class Anatomy:
         angles = empty(1, TOKENS, 2 * len(next(lm.model.rotary_emb.buffers())))
         inputs = {"position_embeddings": (angles, angles), "forest": empty(dtype=torch.int64)}
 
-        def measure(module: nn.Module, **inputs: Any) -> Trace:
+        def measure(module: nn.Module, tracer: Callable[..., Trace], **inputs: Any) -> Trace:
             # A block's `forward` attribute is the runner's, which would bring every other block along.
             twin = copy.deepcopy(module, {id(vars(module).get("forward")): None, id(lm.config): lm.config}).train()
             move_buffers(twin, torch.device("meta"))
             hidden = empty(1, TOKENS, self.width).requires_grad_()
-            return trace(lambda x: type(twin).forward(twin, x, **inputs), hidden, twin.parameters())
+            return tracer(lambda x: type(twin).forward(twin, x, **inputs), hidden, twin.parameters())
 
         kinds = [tuple((name, p.shape, p.requires_grad) for name, p in block.named_parameters()) for block in blocks]
-        traces = {kind: measure(block, **inputs) for kind, block in dict(zip(kinds, blocks, strict=True)).items()}
+        traces = {
+            kind: measure(block, tracer, **inputs) for kind, block in dict(zip(kinds, blocks, strict=True)).items()
+        }
 
         floor, columns = empty(TOKENS, dtype=torch.float32), 4096
-        softmax = trace(lambda x: exponentials(x, floor, lm.lm_head.cap)[0], empty(TOKENS, columns))
+        softmax = tracer(lambda x: exponentials(x, floor, lm.lm_head.cap)[0], empty(TOKENS, columns))
         per_logit = max(moment.live.token for moment in softmax.moments) / columns
-        return Activations([traces[kind] for kind in kinds], measure(lm.model.norm), per_logit)
+        return Activations([traces[kind] for kind in kinds], measure(lm.model.norm, trace), per_logit)
 
 
 def _rough(block: nn.Module, config: Any, itemsize: int) -> Trace:
