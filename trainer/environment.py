@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from trainer.config import Config
@@ -32,6 +33,7 @@ CACHES = {
     "WANDB_CACHE_DIR": "wandb/cache",
     "WANDB_DATA_DIR": "wandb/data",
 }
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -55,6 +57,8 @@ def configure(config: Config) -> None:
     # A CPU's matrix library keeps the code for the last 1,024 sizes by default, which comes to a gigabyte.
     values["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = values["LRU_CACHE_CAPACITY"] = "256"
     values["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = "1"  # else FlashAttention-4 compiles at every start
+    if "LOCAL_WORLD_SIZE" in os.environ:  # each rank would start a compile worker for every core of the node
+        values["TORCHINDUCTOR_COMPILE_THREADS"] = str(min(cores_per_rank(), 32))
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
         values["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # no two micro-batches have the same size
     for name, value in values.items():
@@ -77,6 +81,14 @@ def _compile_caches(config: Config) -> dict[str, str]:
             root,
         )
     return {CHOSEN: str(root)} | {name: f"{root}/{folder}" for name, folder in COMPILE_CACHES.items()}
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # a container's quota; the file says "max" where there is none
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        cores = min(cores, quota // period)
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def reuse_freed_memory() -> None:

@@ -10,13 +10,13 @@ from safetensors import safe_open
 from tests.cuda import sparse
 from tests.launching import BIN, ENTRY, Launcher
 from tests.nullgpu import Counts, environment
+from tests.nullgpu.calls import PATIENCE_SECONDS
 from tests.resume.kit import metrics, state, steps_saved
 
 CHATS, HELD_OUT, BATCH = 142, 14, 64  # two steps
 LAYERS, DELTA_LAYERS = 32, 24
 MATMUL_WEIGHTS = 7.94e9  # in the blocks and the head
 ADAPTER_WEIGHTS = 43_278_336
-PATIENCE_SECONDS = 1200  # cold caches on a busy machine
 
 
 @dataclass

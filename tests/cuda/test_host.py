@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,7 +16,7 @@ from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.state import Stage
 from trainer.config import load_config
 from trainer.distributed import Job
-from trainer.engines import optimizer, rules
+from trainer.engines import rules
 from trainer.learner import Learner
 from trainer.planner import Workload
 from trainer.planner.cluster import Cluster
@@ -74,7 +75,11 @@ def observe(case, folder):
     learner.forward_backward(data)
     torch.cuda.reset_peak_memory_stats()
     allocated = torch.cuda.memory_allocated()
-    with patch.object(rule, "_fused", note_threads), patch.object(optimizer, "_cores", lambda: CORES):
+    with (
+        patch.object(rule, "_fused", note_threads),
+        patch("os.sched_getaffinity", lambda _: range(CORES)),
+        patch("trainer.environment.CPU_QUOTA", Path(os.devnull)),
+    ):
         step = measure(learner.optim_step)
     borrowed, state = torch.cuda.max_memory_allocated() - allocated, counts().pinned_bytes - before
 

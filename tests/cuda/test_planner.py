@@ -1,6 +1,7 @@
 """The plan and the memory trial against the real CUDA allocator, at the experiments' real widths."""
 
 import gc
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -60,6 +61,10 @@ def start(cache, *overrides, workload=LONG_TAIL):
     return learner, (counts() - before).matmul_flops
 
 
+def _less(memory, taken_mib):
+    return memory[0] - taken_mib * 2**20, memory[1]
+
+
 def on_a_tight_card(cache):
     learner, first = start(cache)
     settings, steps = learner.settings, {}
@@ -74,6 +79,11 @@ def on_a_tight_card(cache):
         return learner.settings, flops
 
     starts = {"same": again(), "rate": again("optim.lr=1e-3", "run.name=next"), "rank": again("adapter.rank=32")}
+    for name, taken_mib in {"a little less memory": 300, "much less": 1200}.items():
+        with patch(
+            "torch.cuda.mem_get_info", lambda _, taken=taken_mib, real=torch.cuda.mem_get_info: _less(real(), taken)
+        ):
+            starts[name] = again()
     for record in cache.glob("trials/*.json"):
         record.write_text(record.read_text()[:20])
     return settings, first, steps, starts | {"damaged": again()}
@@ -99,5 +109,6 @@ def test_the_trial_runs_once_for_a_set_up(tight):
     settings, first, _, starts = tight
     assert first > 1e14
     assert starts["same"] == starts["rate"] == (settings, pytest.approx(0, abs=1e10))  # the kernels' check remains
-    assert starts["rank"][1] > 1e14
+    assert starts["a little less memory"] == starts["same"]
+    assert min(starts["rank"][1], starts["much less"][1]) > 1e14
     assert starts["damaged"] == (settings, first)

@@ -105,6 +105,21 @@ def bf16_masters(*overrides):
     return check
 
 
+def fp8_as_replicated(*overrides):
+    """Scales belong to a token or a weight's row, so sharding changes none. Ranks recompute different blocks."""
+
+    def check(models, world):
+        def gradient(*more):
+            learner = plain.learner(models / "llama", "precision=fp8", "packing.tokens=72", *more, world=world)
+            learner.recomputed = lambda tokens: (world.rank + tokens) % 3 if more else 0
+            learner.forward_backward(plain.forest())
+            return plain.gradient(learner)
+
+        assert plain.error(gradient(*overrides), gradient()) < 1e-4
+
+    return check
+
+
 def published(*overrides):
     def check(models, world):
         learner = plain.learner(models / "published", "adapter=none", *overrides, world=world)
@@ -172,6 +187,10 @@ for engine in ["fsdp", "zero3"]:
         f"{engine} tied token rows": exact("gemma3", on, "adapter.token_ids=[1]"),
         f"{engine} embeddings": exact("llama_tied", on, "adapter.embeddings=all"),
         f"{engine} compiled": exact("llama", on, "compile=on"),
+        f"{engine} compiled, recomputed": exact(
+            "llama", on, "compile=on", "parallel.recompute=1", "parallel.offload_activations=on"
+        ),
+        f"{engine} fp8": fp8_as_replicated(on),
         f"{engine} losses": losses(on),
     }
 TWO_RANKS |= {

@@ -16,6 +16,7 @@ from typing import Any
 from tests.launching import Launcher, Rendezvous, wait_for
 from tests.nullgpu import environment
 
+PATIENCE_SECONDS = 1200  # cold caches on a busy machine
 # As `trainer train` does, it configures the environment before torch is imported.
 CHILD = """
 import pickle, sys
@@ -47,7 +48,8 @@ def call_on_ranks(ranks: int, function: Callable[..., Any], *args: Any, **machin
             return [job.process.poll() for job in jobs]
 
         try:
-            wait_for(lambda: any(codes()) or None not in codes())  # the others would wait for a rank that failed
+            # The others would wait for a rank that failed.
+            wait_for(lambda: any(codes()) or None not in codes(), PATIENCE_SECONDS)
         finally:
             for rank, job in enumerate(jobs):
                 print(f"--- rank {rank}\n{job.output}")  # pytest shows it with a failure

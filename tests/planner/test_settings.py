@@ -69,6 +69,12 @@ def test_a_few_long_samples_do_not_set_the_budget():
     assert choose(model("plan.gpu=48GB", "objective=dpo"), tail).tokens >= tail.longest
 
 
+def test_a_budget_that_no_micro_batch_fills_does_not_spare_recomputation():
+    alone, long = model("packing=none", "packing.tokens=65536"), Workload(32768)
+    settings = choose(alone, long)
+    assert settings.recomputed(long.longest, long.longest, 32) == settings.recompute > 0
+
+
 def test_attention_is_kept_where_samples_are_long_and_there_is_room():
     assert choose(model(shape="qwen3.5-9b"), Workload(65536)).keep_attention
     assert not choose(model("plan.gpus=4", shape="llama-3.3-70b"), Workload(16384)).keep_attention

@@ -97,7 +97,7 @@ def nodes_have(*mib):
 
 def test_the_memory_request_follows_the_plan(memory):
     plain, offloaded = memory("-m", "parallel.offload=none,optimizer")
-    assert 16 < plain < 24  # a process, and 12 bytes a weight for a checkpoint
+    assert 20 < plain < 28  # a process, and 12 bytes a weight for a checkpoint
     assert 8 <= offloaded - plain <= 10  # 8 bytes a weight, and the margin
     assert memory("slurm.nodes=4") == memory("slurm.options=['--nodes=4']") < [plain - 8]
     four = memory("slurm.gpus_per_node=4")

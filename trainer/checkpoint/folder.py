@@ -87,7 +87,8 @@ class RunFolder:
     def reference(self) -> Path:
         """Where DPO's reference is kept. The name identifies the data and the starting weights."""
         about, config = self.about, self._config
-        weights = about["base"]["identity"], about["start"], config.precision, config.adapter.model_dump()
+        arithmetic = "fp8 by row" if config.precision == "fp8" else config.precision  # other scales give other scores
+        weights = about["base"]["identity"], about["start"], arithmetic, config.adapter.model_dump()
         return self.path / REFERENCE.format(digest(about["data"], weights)[:16])
 
     def check_data(self, fingerprint: str, total_steps: int) -> None:

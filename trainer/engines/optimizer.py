@@ -1,10 +1,8 @@
 """Clipping and the update, on a rank's pieces. Every engine runs this same code."""
 
 import math
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -13,10 +11,10 @@ from torch import Tensor
 from trainer.config.schema import OptimConfig
 from trainer.engines.pieces import Piece
 from trainer.engines.rules import AdamW, AdamW8bit, Sgd, State, is_decayed
+from trainer.environment import cores_per_rank
 
 RULES = {"sgd": Sgd, "adamw": AdamW, "adamw8bit": AdamW8bit}
 NORM_ELEMENTS = 2**24  # a CPU copies so many to fp64 at a time
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @contextmanager
@@ -28,19 +26,11 @@ def host_threads(masters: dict[str, Piece], device: torch.device) -> Iterator[No
     if torch.get_num_threads() > 1 or next(iter(masters.values())).values.device.type == device.type:
         yield
         return
-    torch.set_num_threads(max(1, _cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    torch.set_num_threads(cores_per_rank())
     try:
         yield
     finally:
         torch.set_num_threads(1)
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # a container's quota; the file says "max" where there is none
-        quota, period = map(int, CPU_QUOTA.read_text().split())
-        cores = min(cores, quota // period)
-    return cores
 
 
 class Optimizer:

@@ -102,7 +102,7 @@ def _rough(block: nn.Module, config: Any, itemsize: int) -> Trace:
             elements += sum(sum(p.shape[-2:]) * (experts if p.ndim > 2 else 1) for p in matrices)
         largest = max([largest, *(p.nbytes for p in module.parameters(recurse=False))])
     token = elements * (2 * itemsize + 2)
-    for name, decay in block.named_parameters():
+    for name, decay in (*block.named_parameters(), *block.named_buffers()):
         if name.endswith("A_log"):  # a scan in plain PyTorch keeps a state, or a chunk's scores, for every token
             token += decay.numel() * (32 if decay.ndim > 1 else 2**15)
     drops = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))

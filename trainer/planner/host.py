@@ -11,7 +11,7 @@ from trainer.planner.memory import GIB, MemoryModel, Settings
 from trainer.planner.workload import Workload
 
 # Allowed for the interpreter, PyTorch, the GPU libraries and the compiler. A CPU's rank loads far less.
-PROCESS = {"cuda": 4 * GIB, "cpu": GIB}
+PROCESS = {"cuda": 8 * GIB, "cpu": GIB}
 
 
 @dataclass(frozen=True)

@@ -30,35 +30,30 @@ class Placement:
         self.gathers = self.fsdp or engine == "zero3"
         self.reduces_once = engine in ("ddp", "zero1") or (self.fsdp and config.adapter.name != "none")
         self.offload = config.parallel.offload if cluster.device == "cuda" else "none"
-        self.device, self.host = self._divide(MOMENT_BYTES[config.optim.name])
+        moments = MOMENT_BYTES[config.optim.name] * anatomy.total.trained / self.shards
+        self.offloaded_moments = moments * (self.offload != "none")
+        self.device = State(*self._weights_and_gradients(), moments - self.offloaded_moments)
 
     def compute_bytes(self, weights: Weights) -> int:
         return weights.frozen + weights.trained * self.anatomy.itemsize
 
-    def _divide(self, moment_bytes: float) -> tuple[State, State]:
-        """What is on the device, and what on the host."""
-        total = self.anatomy.total
-        whole, shard = 4 * total.trained, 4 * total.trained / self.shards
-        moments, compute = moment_bytes * total.trained / self.shards, self.compute_bytes(total)
+    def _weights_and_gradients(self) -> tuple[float, float]:
+        """Their bytes on the device."""
+        total, rounded = self.anatomy.total, self.anatomy.itemsize < 4
+        whole, shard, compute = 4 * total.trained, 4 * total.trained / self.shards, self.compute_bytes(total)
         if self.fsdp:
-            weights, pending = total.frozen / self.shards + shard, whole * self.reduces_once
-            if self.offload == "all":
-                return State(0, pending), State(weights, shard, moments)
-            state = State(weights, shard + pending)
-        elif self.engine == "ddp":
-            state = State(compute + whole * (self.anatomy.itemsize < 4), whole)
-        else:
-            compute_share = compute / (self.shards if self.gathers else 1)
-            # Stage 1 keeps every gradient whole, in the compute type as well as in fp32.
-            pending = (whole + 2 * total.trained * (self.anatomy.itemsize < 4)) * self.reduces_once
-            if self.offload == "all":
-                return State(), State(compute_share + shard, 2 * shard, moments)
-            if self.offload != "none" and self.engine != "zero2":  # DeepSpeed's own offload takes the masters too
-                return State(compute_share, pending), State(shard, 2 * shard, moments)
-            state = State(compute_share + shard, pending or shard)
-        if self.offload == "none":
-            return State(state.weights, state.gradients, moments), State()
-        return state, State(optimizer=moments)
+            pending = whole * self.reduces_once
+            return (0, pending) if self.offload == "all" else (total.frozen / self.shards + shard, shard + pending)
+        if self.engine == "ddp":
+            return compute + whole * rounded, whole
+        if self.offload == "all":
+            return 0, 0
+        compute_share = compute / (self.shards if self.gathers else 1)
+        # Stage 1 keeps every gradient whole, in the compute type as well as in fp32.
+        pending = (whole + 2 * total.trained * rounded) * self.reduces_once
+        if self.offload != "none" and self.engine != "zero2":  # DeepSpeed's own offload takes the masters too
+            return compute_share, pending
+        return compute_share + shard, pending or shard
 
     def buffers(self, unit: Weights, before: Weights, after: Weights) -> tuple[float, float]:
         """Bytes borrowed while a unit's backward pass runs, and just after it, while its gradient is reduced.

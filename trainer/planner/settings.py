@@ -98,10 +98,10 @@ def _engine_tiers(model: MemoryModel) -> list[list[str]]:
 
 def budget_tiers(model: MemoryModel, workload: Workload) -> list[list[int]]:
     """The budgets worth having, in rising order; then smaller ones, down to the longest sample."""
+    if not model.packs:  # each sample runs alone, whatever the budget
+        return [[workload.longest]]
     if model.config.packing.tokens != "auto":
         return [[model.config.packing.tokens]]
-    if not model.packs:
-        return [[workload.longest]]
     pair = 2 * workload.longest * (model.config.objective.name == "dpo")  # a pair that is split takes two passes
     if model.cluster.device == "cpu":
         least = max(workload.longest, CPU_TOKENS)

@@ -25,7 +25,9 @@ def rank_work(model: MemoryModel, budget: int, workload: Workload) -> tuple[floa
     if not model.packs:
         return max(1, tokens / workload.sample_tokens), tokens
     distinct, budget = tokens * (1 - workload.shared), max(budget, workload.sample_tokens)
-    count = max(1, distinct / max(budget - workload.prefix, 1), tokens / (budget * GATHERED_PER_TOKEN))
+    sample = workload.sample_tokens - workload.prefix  # distinct; uneven samples leave half of one unfilled
+    room = max(budget - workload.prefix - sample / 2 * (workload.sample_tokens < workload.longest), sample, 1)
+    count = max(1, distinct / room, tokens / (budget * GATHERED_PER_TOKEN))
     return count, min(tokens, distinct + count * workload.prefix)
 
 
@@ -54,7 +56,7 @@ def step_seconds(model: MemoryModel, settings: Settings, workload: Workload) -> 
     overlapped = count * sending(each, place.shards)
     if place.offload == "all":
         overlapped += count * each / place.shards / HOST_LINK
-    once = sending(2 * gradients, cluster.ranks) * place.reduces_once + 2 * place.host.optimizer / HOST_LINK
+    once = sending(2 * gradients, cluster.ranks) * place.reduces_once + 2 * place.offloaded_moments / HOST_LINK
     inputs = 2 * recomputed * tokens * anatomy.width * anatomy.itemsize * settings.offload_activations
     computing = flops / (cluster.gpu.flops * UTILISATION)
     return max(computing + EXPOSED * overlapped, overlapped) + once + inputs / HOST_LINK

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from pydantic import TypeAdapter, ValidationError
 
 from trainer.cache import digest, write_note
@@ -20,18 +21,22 @@ if TYPE_CHECKING:
 
 LIBRARIES = ("torch", "transformers", "fla-core", "deepspeed", "bitsandbytes")
 KEYS = {"precision": True, "adapter": True, "packing": True, "parallel": True, "optim": {"name"}, "objective": {"name"}}
-OUTCOME = TypeAdapter(tuple[Settings, int])
+OUTCOME = TypeAdapter(tuple[Settings, int, int])  # the peak, and the memory that was there
+DRIFT = 0.02  # of that memory; the driver's and NCCL's shares are not the same in every job
 
 
 class TrialRecord:
     """Named after everything that a peak depends on, this package's own code included."""
 
     def __init__(self, learner: "Learner", cluster: Cluster, workload: Workload) -> None:
-        config, self._world = learner.config, learner.world
+        config, self._world, self._memory = learner.config, learner.world, cluster.gpu.memory_bytes
+        cards = cluster.gpu.key, cluster.ranks, cluster.per_node, torch.cuda.get_device_properties().total_memory
         name = digest(
             learner.engine.scorer.lm.config.to_json_string(),
             config.model_dump(include=KEYS),  # type: ignore[arg-type]
-            repr((learner.settings, learner.kernels, learner.compiled, cluster, replace(workload, run_tokens=None))),
+            repr(
+                (learner.settings.engine, learner.kernels, learner.compiled, cards, replace(workload, run_tokens=None))
+            ),
             {key: value for key, value in sorted(os.environ.items()) if key.endswith(("ALLOC_CONF", "LD_PRELOAD"))},
             list(map(version, LIBRARIES)),
             [path.read_text("utf-8") for path in sorted(Path(__file__).parent.parent.rglob("*.py"))],
@@ -42,10 +47,11 @@ class TrialRecord:
         """Collective. The settings and their peak, if rank 0 finds them."""
         found = None
         with suppress(OSError, ValidationError):
-            found = OUTCOME.validate_json(self._path.read_bytes())
+            settings, peak, memory = OUTCOME.validate_json(self._path.read_bytes())
+            found = (settings, peak) if abs(self._memory / memory - 1) <= DRIFT else None
         return self._world.gather(found)[0]
 
     def write(self, settings: Settings, peak: int) -> None:
         if self._world.rank == 0:
             with suppress(UserError):  # a job can run from a prepared cache that it cannot write to
-                write_note(self._path, [asdict(settings), peak])
+                write_note(self._path, [asdict(settings), peak, self._memory])
