@@ -61,8 +61,9 @@ def start(cache, *overrides, workload=LONG_TAIL):
     return learner, (counts() - before).matmul_flops
 
 
-def _less(memory, taken_mib):
-    return memory[0] - taken_mib * 2**20, memory[1]
+def short_of(mib):
+    real = torch.cuda.mem_get_info
+    return lambda device: (real(device)[0] - mib * 2**20, real(device)[1])
 
 
 def on_a_tight_card(cache):
@@ -80,9 +81,7 @@ def on_a_tight_card(cache):
 
     starts = {"same": again(), "rate": again("optim.lr=1e-3", "run.name=next"), "rank": again("adapter.rank=32")}
     for name, taken_mib in {"a little less memory": 300, "much less": 1200}.items():
-        with patch(
-            "torch.cuda.mem_get_info", lambda _, taken=taken_mib, real=torch.cuda.mem_get_info: _less(real(), taken)
-        ):
+        with patch("torch.cuda.mem_get_info", short_of(taken_mib)):
             starts[name] = again()
     for record in cache.glob("trials/*.json"):
         record.write_text(record.read_text()[:20])

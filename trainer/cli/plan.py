@@ -86,7 +86,7 @@ def _details(report: dict[str, Any], config: Config) -> Iterator[str]:
         f"(the model has {report['blocks']} blocks)"
     )
     if (in_budget := settings["recompute_in_budget"]) not in (None, settings["recompute"]):
-        yield f"With parallel.recompute=auto, only the longest sample recomputes so many; a full micro-batch, {in_budget}."
+        yield f"That is for the longest sample. Left on auto, a full micro-batch recomputes {in_budget} blocks."
     if data:
         yield f"Data: the longest sample has {data['longest']:,} tokens; {data['shared']:.0%} of a step's are shared."
     else:
