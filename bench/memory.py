@@ -92,7 +92,8 @@ def main() -> None:
     print("| Case | GPUs | Tokens | Engine | Recomputed | Measured | Planned | Error | Limit |")
     print("|---|---|---|---|---|---|---|---|---|")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
-        for name in args.cases or CASES:
+        # Offloaded moments are really allocated, which takes 33 GiB of this machine.
+        for name in args.cases or [name for name in CASES if not name.endswith("offload")]:
             row = apart.submit(measure, *CASES[name], args.layers).result()
             settings, measured, planned = row["settings"], row["measured_gib"], row["peak_gib"]
             notes = ", offloaded" * settings["offload_activations"] + ", but not attention" * settings["keep_attention"]

@@ -44,7 +44,7 @@ Passed = tuple[Tensor, float, float]  # all ranks' log-probabilities on the host
 ROUND_TOKENS = {"cuda": 8, "cpu": 32}  # a GPU's products like aligned sizes, and a CPU generates code for each size
 COMPILE_FLOPS = {"cuda": 2e16, "cpu": 4e13}  # a rank's work from which compiling pays for itself
 # What the mixers' gathers along shared prefixes add to a micro-batch's time on a GPU, estimated from their bytes.
-GATHERING = {"attention": 0.01, "delta": 0.04}
+GATHERING = {"attention": 0.01, "delta": 0.03}
 
 
 @dataclass(frozen=True)

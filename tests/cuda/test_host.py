@@ -17,7 +17,9 @@ from trainer.checkpoint.state import Stage
 from trainer.config import load_config
 from trainer.distributed import Job
 from trainer.engines import rules
+from trainer.errors import UserError
 from trainer.learner import Learner
+from trainer.pinned import host_zeros
 from trainer.planner import Workload
 from trainer.planner.cluster import Cluster
 from trainer.planner.report import Planner
@@ -166,3 +168,8 @@ def test_an_unlisted_card_is_planned_from_its_properties(seen):
     assert (card.flops, card.memory_bandwidth, card.interconnect_bandwidth) == pytest.approx(
         (819e12, 2.04e12, 64e9), 0.01
     )
+
+
+def test_host_memory_that_is_not_there_is_a_clear_error():
+    with pytest.raises(UserError, match=r"cannot give a rank 4,194,304\.0 GiB of host memory"):
+        host_zeros(2**50, torch.device("cuda"))
