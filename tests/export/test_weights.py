@@ -12,6 +12,7 @@ from tests import plain, published
 from tests.export import kit
 from trainer.checkpoint import export_model
 from trainer.checkpoint.export import export
+from trainer.model.qwen3_5 import KEPT_IN_FP32
 
 FULL, ALL, ROWS = "adapter=none", "adapter.embeddings=all", "adapter.token_ids=[200,0,1]"
 WRAPPED = ["published_qwen", "published_qwen_tied", "published_gemma"]
@@ -53,7 +54,8 @@ def test_a_published_checkpoint_loads_as_it_does_in_transformers(base, name):
 @pytest.mark.parametrize("name", ["published_qwen", "published_gemma"])
 def test_rotary_buffers_survive_the_meta_device(base, name):
     ours = dict(plain.learner(base(name)).engine.scorer.lm.model.named_buffers())
-    theirs = dict(kit.load(base(name), AutoModelForImageTextToText).model.language_model.named_buffers())
+    stock = kit.load(base(name), AutoModelForImageTextToText).model.language_model
+    theirs = dict(stock.named_buffers()) | {k: p for k, p in stock.named_parameters() if k.endswith(KEPT_IN_FP32)}
     assert any("inv_freq" in key for key in theirs)
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 

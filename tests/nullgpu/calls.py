@@ -26,6 +26,9 @@ from trainer.environment import configure
 configure(Config())
 function, args = pickle.loads(Path(sys.argv[1]).read_bytes())
 Path(sys.argv[2]).write_bytes(pickle.dumps(function(*args)))
+import torch.distributed as dist
+if dist.is_initialized():  # a group's threads can abort the interpreter as it exits
+    dist.destroy_process_group()
 """
 
 

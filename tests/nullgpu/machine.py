@@ -62,7 +62,8 @@ def environment(card: str = "h100", count: int = 1, all_configs: bool = False, *
         "all_configs": int(all_configs),
     }
     # torch is installed without bytecode, and compiling it at every import would take longer than most tests.
-    dropped = ("CUDA_VISIBLE_DEVICES", "PYTHONDONTWRITEBYTECODE")
+    dropped = ["CUDA_VISIBLE_DEVICES", "PYTHONDONTWRITEBYTECODE"]
+    dropped.append("PYTORCH_NVML_BASED_CUDA_CHECK")  # importing DeepSpeed sets it, and it hides an old driver
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
 
     def ahead_of(variable: str, *paths: Path) -> str:

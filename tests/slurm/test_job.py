@@ -105,7 +105,7 @@ def test_a_preempted_run_saves_and_carries_on(cluster, submit, partition, requeu
     assert saved(1), logs()
     assert [each == job for each in job_ids()] == [True, requeue], logs()
     assert cluster.field(job_ids()[1], "State") == "COMPLETED"
-    assert [cluster.field(each, "MinMemory") for each in job_ids()] == ["9G", "9G"]  # as planned at submission
+    assert [cluster.field(each, "MinMemory") for each in job_ids()] == ["13G", "13G"]  # as planned at submission
 
 
 @pytest.mark.parametrize("flags", [[], ["--batch", "--signal=TERM"], ["--signal=TERM"]])

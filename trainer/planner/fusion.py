@@ -112,7 +112,7 @@ def trace_compiled(forward: Callable[[Tensor], Tensor], like: Tensor, parameters
         if out.requires_grad:
             grad = torch.empty_like(out)
             schedule.kernel([], [grad])
-            wanted = [x, *(parameter for parameter in parameters if parameter.requires_grad)]
-            schedule.end_pass(list(torch.autograd.grad(out, wanted, grad)))
+            out.backward(grad)
+            schedule.end_pass([leaf.grad for leaf in (x, *parameters) if leaf.grad is not None])
     moments = {moment._replace(live=schedule.live(kernel)) for kernel, moment in enumerate(schedule.kernels)}
     return Trace(peak_candidates(moments), schedule.live(between), schedule.attention)
