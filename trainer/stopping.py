@@ -26,7 +26,9 @@ class StopRequests:
 
     def __enter__(self) -> Self:
         self._previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # a launcher may have held them back until now
+        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # a launcher may have held them back until now
+        # Such a launcher also repeats SLURM's signals. One that came after the save would make the exit a crash.
+        self._previous |= {number: signal.SIG_IGN for number in SIGNALS if number in held}
         return self
 
     def __exit__(self, *_: object) -> None:

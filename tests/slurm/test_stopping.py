@@ -62,3 +62,14 @@ with stops:
     print(stops.reason(0), worker.exitcode, "torch" in sys.modules)
 """)
     assert done.stdout == "SIGUSR1 was received -15 False\n", done.stderr
+
+
+def test_a_launchers_repeated_signal_does_not_kill_a_rank_that_has_saved():
+    done = run("""
+signal.pthread_sigmask(signal.SIG_BLOCK, stopping.SIGNALS)
+with stops:
+    signal.raise_signal(signal.SIGTERM)
+signal.raise_signal(signal.SIGTERM)
+sys.exit(stopping.STOPPED_EXIT_CODE)
+""")
+    assert done.returncode == 75
