@@ -173,6 +173,15 @@ def test_patience_needs_a_gain_above_the_threshold_and_survives_a_resume(tmp_pat
     assert seen == [(0, False, 0), (0, False, 1), (2, False, 2), (3, False, 3), (3, True, 4)]
 
 
+def test_a_non_finite_evaluation_neither_spends_nor_renews_patience(tmp_path):
+    seen = []
+    with Tracker(config_for(tmp_path, eval={"every_steps": 1, "patience": 2}), INFO) as tracker:
+        for number, loss in enumerate([math.nan, math.nan, 2.0, 2.1, math.nan, math.inf, -math.inf, 2.2]):
+            tracker.evaluation(evaluation(number, loss))
+            seen.append((tracker.best_step, tracker.should_stop))
+    assert seen == [(None, False)] * 2 + [(2, False)] * 5 + [(2, True)]
+
+
 def test_a_resumed_run_writes_the_unbroken_runs_files(tmp_path):
     def train(tracker, numbers):
         for number in numbers:

@@ -53,11 +53,11 @@ class Totals:
 
     def add_evaluation(self, record: EvalRecord, threshold: float) -> None:
         """As in Transformers: any gain is a new best, but only one above `threshold` renews patience."""
-        best = math.inf if self.best_metric is None else self.best_metric
-        gain = best - record.loss if math.isfinite(record.loss) else 0.0
-        if gain > 0:
-            self.best_step, self.best_metric = record.step, record.loss
-        self.evals_without_gain = 0 if gain > threshold else self.evals_without_gain + 1
+        if math.isfinite(record.loss):  # anything else is a failure, and no evidence of a plateau
+            gain = (math.inf if self.best_metric is None else self.best_metric) - record.loss
+            if gain > 0:
+                self.best_step, self.best_metric = record.step, record.loss
+            self.evals_without_gain = 0 if gain > threshold else self.evals_without_gain + 1
         self.last_eval_step = record.step
         self._add_seconds({"evaluation": record.seconds})
         self._add_peaks(record.ranks)
