@@ -1,16 +1,21 @@
 """Small helpers for files that many ranks and jobs may use at once, such as those under `cache.dir`."""
 
 import json
+import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
 
 from trainer.errors import UserError
+
+log = logging.getLogger(__name__)
+
+CHECKSUM = "\n# checksum "
 
 
 def digest(*values: Any) -> str:
@@ -54,12 +59,34 @@ def write_file(path: Path, text: str) -> None:
 
 
 def write_note(path: Path, value: Any) -> None:
-    write_file(path, json.dumps(value))
+    """JSON, and a last line with its checksum."""
+    write_file(path, f"{json.dumps(value)}{CHECKSUM}{digest(value)}")
 
 
 def read_note(path: Path) -> Any:
-    """What `write_note` wrote, or None."""
+    """What `write_note` wrote, or plain JSON. None if there is no such file."""
     try:
-        return json.loads(path.read_bytes()) if path.exists() else None
+        text, marked, checksum = path.read_text("utf-8").partition(CHECKSUM)
+        value = json.loads(text)
+        if marked and checksum != digest(value):
+            raise ValueError("it does not match its checksum")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}. Restore the file, or delete it.") from None
+    return value
+
+
+def recall(path: Path) -> Any:
+    """A note that can be made again, so that a damaged one counts as missing."""
+    try:
+        return read_note(path)
+    except UserError:
+        log.warning("%s in the cache is damaged or unreadable, so it is made again.", path)
+        return None
+
+
+def remember(path: Path, value: Any) -> None:
+    """Write a note that only saves time. A job can run from a prepared cache that it cannot write to."""
+    with suppress(UserError):
+        write_note(path, value)

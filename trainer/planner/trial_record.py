@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from trainer.cache import digest, write_note
-from trainer.errors import UserError
+from trainer.cache import digest, recall, remember
 from trainer.planner.cluster import Cluster
 from trainer.planner.memory import Settings
 from trainer.planner.workload import Workload
@@ -46,12 +45,11 @@ class TrialRecord:
     def read(self) -> tuple[Settings, int] | None:
         """Collective. The settings and their peak, if rank 0 finds them."""
         found = None
-        with suppress(OSError, ValidationError):
-            settings, peak, memory = OUTCOME.validate_json(self._path.read_bytes())
+        with suppress(ValidationError):
+            settings, peak, memory = OUTCOME.validate_python(recall(self._path))
             found = (settings, peak) if abs(self._memory / memory - 1) <= DRIFT else None
         return self._world.gather(found)[0]
 
     def write(self, settings: Settings, peak: int) -> None:
         if self._world.rank == 0:
-            with suppress(UserError):  # a job can run from a prepared cache that it cannot write to
-                write_note(self._path, [asdict(settings), peak, self._memory])
+            remember(self._path, [asdict(settings), peak, self._memory])
