@@ -3,19 +3,21 @@
 import json
 import os
 import pickle
+import resource
 import shutil
 
+import psutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 
-from tests import plain, tiny
+from tests import plain
 from tests.launching import Ranks
 from tests.resume import kit
-from trainer.checkpoint import state
-from trainer.checkpoint.base_model import identity
-from trainer.checkpoint.store import Checkpoint, Damaged, find_checkpoint
+from trainer.cache import digest
+from trainer.checkpoint import state, tensors
+from trainer.checkpoint.store import Checkpoint, Damaged, find_checkpoint, seal
 from trainer.cli import main
 from trainer.errors import UserError
 
@@ -96,6 +98,53 @@ def test_one_flipped_bit_is_found(copy):
     assert json.loads((copy.parent / "out/export.json").read_text())["step"] == 8
 
 
+def test_every_bit_of_the_manifest_is_checked(copy):
+    content = (copy / "manifest.json").read_bytes()
+    for bit in range(8 * len(content)):
+        flipped = bytearray(content)
+        flipped[bit // 8] ^= 1 << bit % 8
+        (copy / "manifest.json").write_bytes(flipped)
+        with pytest.raises(Damaged):
+            Checkpoint(copy)
+
+
+def test_a_bit_anywhere_in_a_chunk_is_damage_or_changes_no_value(tmp_path):
+    values = torch.arange(4.0)
+    checksums = tensors.write_metadata(
+        tmp_path, [tensors.write_chunks(tmp_path, [tensors.Chunk("x", 4, 0, values)], 0)]
+    )
+    (file,), reader, found = tmp_path.glob("*.distcp"), tensors.Tensors(tmp_path, checksums), 0
+    content = file.read_bytes()
+    with file.open("r+b", buffering=0) as stored:
+        for bit in range(8 * len(content)):
+            os.pwrite(stored.fileno(), bytes([content[bit // 8] ^ 1 << bit % 8]), bit // 8)
+            try:
+                assert reader._chunk("x", 0, 4).tolist() == values.tolist()
+            except ValueError:
+                found += 1
+            os.pwrite(stored.fileno(), content[bit // 8 :][:1], bit // 8)
+    assert found >= 4 * 32
+
+
+def _read_with_little_memory(path, name, size):
+    checkpoint, values = Checkpoint(path), torch.empty(size)
+    # Room for the stored bytes, but not for the tensor beside them.
+    limit = psutil.Process().memory_info().vms + 6 * size
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    with pytest.raises(UserError, match="ran out of memory") as error:
+        checkpoint.fill(values, name, 0)
+    assert not isinstance(error.value, Damaged)
+
+
+def test_running_out_of_memory_is_not_damage(copy, tmp_path):
+    size = 2**24
+    (draft := tmp_path / "draft").mkdir()
+    receipt = tensors.write_chunks(draft, [tensors.Chunk("weights/large", size, 0, torch.ones(size))], 0)
+    seal(draft, tmp_path / "large", [receipt], Checkpoint(copy).contents)
+    with Ranks(1, _read_with_little_memory, tmp_path / "large", "large", size) as job:
+        assert job.wait() == [0], job.output
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path
@@ -108,29 +157,19 @@ def test_opening_runs_no_code(copy, tmp_path):
     (copy / ".metadata").write_bytes(payload := pickle.dumps(MakesAFolder(tmp_path / "ran")))
     manifest = json.loads((copy / "manifest.json").read_text())
     manifest["checksums"][".metadata"] = xxhash.xxh3_64_hexdigest(payload)
-    (copy / "manifest.json").write_text(json.dumps(manifest))
+    del manifest["checksum"]
+    (copy / "manifest.json").write_text(json.dumps(manifest | {"checksum": digest(manifest)}))
     with pytest.raises(Damaged, match="mkdir, which is not allowed"):
         Checkpoint(copy).check_weights()
     assert not (tmp_path / "ran").exists()
 
 
 def test_another_format_is_refused_and_not_passed_over(copy):
-    (copy / "manifest.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
+    (copy / "manifest.json").write_text('{"format": 3}')
+    with pytest.raises(UserError, match="format 3"):
         find_checkpoint(copy.parent)
 
 
 def test_a_folder_without_checkpoints(tmp_path):
     with pytest.raises(UserError, match="There is no checkpoint in"):
         find_checkpoint(tmp_path)
-
-
-def test_a_models_identity_is_its_content(tiny_model, tmp_path):
-    original, model = identity(tiny_model("llama")), plain.load(tiny_model("llama"))
-    model.save_pretrained(tmp_path / "one_file")
-    assert identity(tmp_path / "one_file") == original
-    with torch.no_grad():
-        model.model.layers[1].mlp.up_proj.weight[20, 3] += 1e-3
-    model.save_pretrained(tmp_path / "nudged")
-    assert identity(tmp_path / "nudged") != original
-    assert identity(tiny.save_model("llama", tmp_path / "other_config", rms_norm_eps=1e-4)) != original

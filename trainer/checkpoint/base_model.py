@@ -1,62 +1,38 @@
 """Which base model a checkpoint belongs to, and where to find it again."""
 
-import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import xxhash
-
 from trainer.cache import digest
+from trainer.checkpoint.model_digests import Ranks, model_digests, sampled_identity
+from trainer.checkpoint.model_digests import sample_tensors as sample_tensors
 from trainer.config import Config
 from trainer.errors import UserError
-from trainer.hub import model_folder, model_repo, weight_files
+from trainer.hub import model_folder, model_repo
 
-WINDOWS, WINDOW_BYTES = 4, 16384  # how much of each tensor is read
-PROVENANCE = ("_name_or_path", "transformers_version")
-
-
-def identity(folder: Path) -> str:
-    """A digest of the config, and of each tensor's name, type, shape and a sample of its values.
-
-    It does not depend on the path, the files' dates or how the tensors are dealt into files.
-    """
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        tensors = sorted(sample for name in weight_files(folder) for sample in sample_tensors(folder / name))
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot read the model in {folder}: {error}. Download or copy it again.") from None
-    return digest(json.dumps({k: v for k, v in config.items() if k not in PROVENANCE}, sort_keys=True), tensors)
-
-
-def sample_tensors(path: Path) -> list[tuple[str, str, list[int], str]]:
-    samples = []
-    with path.open("rb") as file:
-        length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
-        header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        for key, entry in header.items():
-            low, high = (8 + length + offset for offset in entry["data_offsets"])
-            width, sample = min(WINDOW_BYTES, high - low), xxhash.xxh3_64()
-            for start in sorted({low + (high - low - width) * i // (WINDOWS - 1) for i in range(WINDOWS)}):
-                sample.update(os.pread(file.fileno(), width, start))
-            samples.append((key, entry["dtype"], entry["shape"], sample.hexdigest()))
-    return samples
+CHANGES_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class BaseModel:
-    identity: str
+    identity: str  # names what is derived from the model; `changes_in` is what compares two
     folder: str  # absolute
     repo: str | None  # its hub id, if it came from there
     commit: str | None
+    parts: dict[str, str] | None = None  # from `model_digests`; checkpoint format 1 has none
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        """Downloads the weights if they are missing."""
+    def of(cls, config: Config, ranks: Ranks | None = None) -> Self:
+        """Downloads the weights if they are missing. Collective if given the `ranks`, which divide the reading."""
         folder, repo = model_folder(config), model_repo(config)
-        return cls(identity(folder), str(folder), repo.id if repo else None, repo.commit() if repo else None)
+        parts = model_digests(folder, config.cache_dir, ranks)
+        return cls(digest(parts), str(folder), repo.id if repo else None, repo.commit() if repo else None, parts)
+
+    def changes_in(self, other: "BaseModel") -> str | None:
+        """How `other`, a model that is on the disk now, differs from this recorded one. None if it does not."""
+        assert other.parts is not None
+        return self._changes(Path(other.folder), other.parts)
 
     def find(self, config: Config, moved_to: Path | None = None) -> Path:
         """`config` is the one that was trained with."""
@@ -73,9 +49,20 @@ class BaseModel:
                 f"The base model is no longer in {moved_to or self.folder}. "
                 "Put it, or a link, there, or give `trainer export` its new place with --base."
             )
-        if identity(folder) != self.identity:
-            raise UserError(
-                f"The model in {folder} is not the one that was trained on: its config or weights have changed. "
-                "Put the original back."
-            )
+        cache_dir = config.cache_dir if config.cache_dir.is_dir() else Config().cache_dir  # on another machine
+        if changes := self._changes(folder, model_digests(folder, cache_dir) if self.parts else {}):
+            raise UserError(f"The model is not the one that was trained on: {changes}. Put the original back.")
         return folder
+
+    def _changes(self, folder: Path, now: dict[str, str]) -> str | None:
+        before = self.parts
+        if before is None:
+            same = sampled_identity(folder) == self.identity
+            return None if same else f"the config or the weights in {folder} changed"
+        changes = [
+            f"{part} {'is missing' if part not in now else 'changed' if part in before else 'is new'}"
+            for part in before | now
+            if before.get(part) != now.get(part)
+        ]
+        more = f" and {len(changes) - CHANGES_SHOWN} more" if len(changes) > CHANGES_SHOWN else ""
+        return f"in {folder}, {', '.join(changes[:CHANGES_SHOWN])}{more}" if changes else None

@@ -12,10 +12,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from trainer.cache import digest
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.tensors import METADATA, Receipt, Tensors, write_metadata
@@ -25,7 +27,7 @@ from trainer.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks the manifest's own checksum, and the digests of the base model's parts
 MANIFEST, CONTENTS = "manifest.json", "state.json"
 WEIGHTS = "weights"  # the other kinds of tensor are the optimizer's
 DRAFTS = ".*.draft"  # folders that are being written or removed
@@ -56,7 +58,9 @@ class Checkpoint:
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Elements start..stop of a flattened trainable weight, in fp32."""
-        values = torch.empty(min(stop, math.prod(self.shapes[name])) - start, dtype=torch.float32)
+        length = min(stop, math.prod(self.shapes[name])) - start
+        with self._finding_damage():  # NumPy's failure to allocate is a MemoryError
+            values = torch.from_numpy(np.empty(length, np.float32))
         self.fill(values, name, start)
         return values
 
@@ -78,10 +82,13 @@ class Checkpoint:
 
     def _check_files(self) -> None:
         manifest = json.loads((self.path / MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
+        checksum = manifest.pop("checksum", None) if isinstance(manifest, dict) else "none"
+        if (checksum or manifest["format"] == FORMAT) and checksum != digest(manifest):
+            raise ValueError(f"{MANIFEST} does not match its checksum")
+        if manifest["format"] not in (1, FORMAT):
             raise UserError(
                 f"{self.path} has checkpoint format {manifest['format']}, and this version of Espalier reads "
-                f"format {FORMAT}. Use the version that wrote it."
+                f"formats 1 to {FORMAT}. Use the version that wrote it."
             )
         for name, size in manifest["sizes"].items():
             if (found := (self.path / name).stat().st_size) != size:
@@ -98,6 +105,11 @@ class Checkpoint:
             raise Damaged(f"The checkpoint {self.path} is damaged: {error}.") from None
         except OSError as error:  # the files may be sound, so this is no reason to fall back
             raise UserError(f"Cannot read the checkpoint {self.path}: {error}.") from None
+        except MemoryError:
+            raise UserError(
+                f"The host ran out of memory while the checkpoint {self.path} was read. "
+                "Give the job more memory, and run the same command again."
+            ) from None
 
 
 def find_checkpoint(
@@ -140,7 +152,8 @@ def seal(draft: Path, path: Path, receipts: list[Receipt], contents: dict[str, A
     _write_json(draft / CONTENTS, contents | {"checksums": write_metadata(draft, receipts)})
     sizes = {name: (draft / name).stat().st_size for name in files}
     checksums = {name: _checksum(draft / name) for name in (CONTENTS, METADATA)}
-    _write_json(draft / MANIFEST, {"format": FORMAT, "sizes": sizes, "checksums": checksums})
+    manifest = {"format": FORMAT, "sizes": sizes, "checksums": checksums}
+    _write_json(draft / MANIFEST, manifest | {"checksum": digest(manifest)})
     sync(draft)
     draft.rename(path)
     sync(path.parent)

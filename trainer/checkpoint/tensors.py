@@ -2,11 +2,15 @@
 
 import io
 import pickle
+import struct
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -125,18 +129,26 @@ class Tensors:
             if low < high:
                 if (key, first) not in self._last:
                     self._last.clear()
-                    self._last[key, first] = self._chunk(key, first)
+                    self._last[key, first] = self._chunk(key, first, length)
                 yield low - start, self._last[key, first][low - first : high - first]
 
-    def _chunk(self, key: str, start: int) -> Tensor:
+    def _chunk(self, key: str, start: int, length: int) -> Tensor:
         place = self._metadata.storage_data[MetadataIndex(key, [start])]
         with (self._folder / Path(place.relative_path).name).open("rb") as file:
             file.seek(place.offset)
             stored = file.read(place.length)
-        try:
-            values = torch.load(io.BytesIO(stored), weights_only=True)
+        with suppress(zipfile.BadZipFile, struct.error, NotImplementedError, OverflowError, KeyError, ValueError):
+            values = _unpack(stored, length)
             if _checksum(values) == self._checksums[_label(key, start)]:
                 return values
-        except Exception:  # damage to an archive's headers shows as almost any error
-            pass
         raise ValueError(f"{key} in {place.relative_path} does not match its checksum")
+
+
+def _unpack(archive: bytes, length: int) -> Tensor:
+    """The fp32 values that torch.save wrote: an entry of a ZIP archive, which is not compressed.
+
+    torch.load reports damage and a lack of memory alike, as a RuntimeError. Here the latter is a MemoryError.
+    """
+    header = zipfile.ZipFile(io.BytesIO(archive)).getinfo("archive/data/0").header_offset
+    name, extra = struct.unpack_from("<26xHH", archive, header)  # the lengths of what follows its 30 bytes
+    return torch.from_numpy(np.frombuffer(archive, np.float32, length, header + 30 + name + extra).copy())
