@@ -39,6 +39,7 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*",
 ]
 INDEX = "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for the weights' file or index
 SMALL_FILES = [*TOKENIZER_FILES, "*processor_config.json", INDEX]
 TERMS = ["LICENSE*", "NOTICE*"]  # exports pass them on
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "export.json", "chat_template.jinja"]

@@ -105,7 +105,8 @@ def _fixed_batch(config: Config) -> list[Datum]:
     """Two answers to one question, so that the shared prefix is exercised too."""
     folder = model_folder(config)
     options: dict[str, Any] = render_options(config) | {"thinking": "auto", "date": "2026-01-01"}
-    renderer = Renderer(load_tokenizer(folder), RenderOptions(**options), model_facts(folder).eos_ids)
+    facts = model_facts(folder, config.model.overrides)
+    renderer = Renderer(load_tokenizer(folder), RenderOptions(**options), facts.eos_ids)
     chats = [[{"role": "user", "content": QUESTION}, {"role": "assistant", "content": answer}] for answer in ANSWERS]
     data: list[Datum] = []
     for turns in renderer.render([parse_chat(chat) for chat in chats]):

@@ -5,20 +5,30 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from trainer.data import Serving
 from trainer.data.tokenizer import load_tokenizer, model_facts
-from trainer.hub import INDEX, SMALL_FILES, TERMS
+from trainer.hub import INDEX, SMALL_FILES, TERMS, WEIGHTS_KEY
+from trainer.model_config import Values, overridden_json, read_model_config
 
 GENERATION = "generation_config.json"
+BASE_CONFIG = "base_config.json"  # beside an adapter: the config that its base must be loaded with
+TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")  # which both configs hold
 
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def write_small_files(base: Path, folder: Path, serving: Serving | None, add_tokens: list[str], adapter: bool) -> None:
+def write_small_files(
+    base: Path,
+    folder: Path,
+    serving: Serving | None,
+    add_tokens: list[str],
+    adapter: bool,
+    overrides: Values | None = None,
+) -> None:
     # Beside an adapter, a config.json would pass it off as a whole model.
     left_out = [INDEX, "config.json"] if adapter else [INDEX]
     if serving:
@@ -29,11 +39,17 @@ def write_small_files(base: Path, folder: Path, serving: Serving | None, add_tok
             for subfolder in name.parents[:-1]:
                 (folder / subfolder).mkdir(exist_ok=True)
             shutil.copyfile(source, folder / name)
+    # The exported weights have the usual file names, whatever the base's had.
+    if overrides or (not adapter and WEIGHTS_KEY in json.loads((base / "config.json").read_bytes())):
+        values = overridden_json(base, overrides or {})
+        if not adapter:
+            values.pop(WEIGHTS_KEY, None)
+        write_json(folder / (BASE_CONFIG if adapter else "config.json"), values)
     if add_tokens:
         load_tokenizer(base, add_tokens).save_pretrained(folder)
     if serving:
         _write_template(folder, serving.template)
-    _write_generation_config(base, folder, serving)
+    _write_generation_config(base, folder, serving, overrides or {})
 
 
 def _write_template(folder: Path, template: str) -> None:
@@ -44,16 +60,16 @@ def _write_template(folder: Path, template: str) -> None:
             write_json(path, config | {"chat_template": template})
 
 
-def _write_generation_config(base: Path, folder: Path, serving: Serving | None) -> None:
+def _write_generation_config(base: Path, folder: Path, serving: Serving | None, overrides: Values) -> None:
     """The base's own, which also stops where trained turns end."""
     if (base / GENERATION).exists():
         config = json.loads((base / GENERATION).read_bytes())
     else:
-        model = AutoConfig.from_pretrained(base, trust_remote_code=False)
-        config = GenerationConfig.from_model_config(model).to_diff_dict()
+        config = GenerationConfig.from_model_config(read_model_config(base)).to_diff_dict()
+    config |= {key: value for key, value in overrides.items() if key in TOKEN_KEYS}
     config.pop("_from_model_config", None)  # with it, a loader may go back to the model's config
     if serving:
-        if ids := list(dict.fromkeys(serving.stop_token_ids + model_facts(base).eos_ids)):
+        if ids := list(dict.fromkeys(serving.stop_token_ids + model_facts(base, overrides).eos_ids)):
             config["eos_token_id"] = ids
         if serving.stop_strings:
             config["stop_strings"] = serving.stop_strings

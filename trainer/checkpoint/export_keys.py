@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from trainer.model.weights import BaseWeights
+from trainer.model_config import read_model_config
 
 PREFIX = "base_model.model."
 SUFFIXES = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "token_rows": "token_adapter.trainable_tokens_delta"}
@@ -71,7 +72,7 @@ naming_of = functools.lru_cache(1)(Naming)
 
 def _class_layouts(folder: Path) -> list[Layout]:
     """Of the multimodal class, and of the one that AutoModelForCausalLM picks if that differs."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_model_config(folder)
     autos = [
         each for each in (AutoModelForImageTextToText, AutoModelForCausalLM) if type(config) in each._model_mapping
     ]

@@ -1,5 +1,6 @@
 """The typed schema. Its defaults are the only defaults; docs/configuration.md describes every key."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -26,9 +28,14 @@ from trainer.errors import UserError
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else {} if value is None else value
+
+
 class ModelConfig(Section):
     path: str | None = None
     revision: str | None = None
+    overrides: Annotated[dict[str, JsonValue], BeforeValidator(_from_json)] = {}
 
 
 class AdapterConfig(Section):

@@ -22,9 +22,15 @@ CHUNK_CHARACTERS = 1 << 19
 
 class Builder:
     def __init__(
-        self, model: Path, options: dict[str, Any], pairs: bool, max_length: int, add_tokens: list[str]
+        self,
+        model: Path,
+        options: dict[str, Any],
+        pairs: bool,
+        max_length: int,
+        add_tokens: list[str],
+        overrides: dict[str, Any] | None = None,
     ) -> None:
-        self.facts = model_facts(model)
+        self.facts = model_facts(model, overrides)
         self.renderer = Renderer(load_tokenizer(model, add_tokens), RenderOptions(**options), self.facts.eos_ids)
         self.pairs, self.max_length = pairs, max_length
 

@@ -38,12 +38,12 @@ def adapt(lm: torch.nn.Module, config: Config) -> Scorer:
 
 def build_scorer(config: Config, folder: Path) -> Scorer:
     """Needs only the model's config.json."""
-    return adapt(build_skeleton(read_text_config(folder), compute_dtype(config)), config)
+    return adapt(build_skeleton(read_text_config(folder, config.model.overrides), compute_dtype(config)), config)
 
 
 def open_model(config: Config, folder: Path) -> tuple[Scorer, BaseWeights]:
     """A scorer, and the checkpoint checked against it."""
-    lm = build_skeleton(read_text_config(folder), compute_dtype(config))
+    lm = build_skeleton(read_text_config(folder, config.model.overrides), compute_dtype(config))
     base = BaseWeights(folder, lm)
     for name, buffer in lm.named_buffers():
         if name in base.keys:

@@ -69,7 +69,7 @@ def settle_embeddings(config: Config, folder: Path, stop_token_ids: Sequence[int
     adapter, added = config.adapter, config.data.add_tokens
     if adapter.name == "none" or adapter.embeddings != "auto":
         return
-    lm = build_skeleton(read_text_config(folder), torch.bfloat16)
+    lm = build_skeleton(read_text_config(folder, config.model.overrides), torch.bfloat16)
     untrained = untrained_rows(BaseWeights(folder, lm), stop_token_ids)
     if added:
         untrained += load_tokenizer(folder, added).convert_tokens_to_ids(added)

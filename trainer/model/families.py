@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from trainer.kernels.attention import attention
 from trainer.model.qwen3_5 import swap_delta_nets
+from trainer.model_config import has_dynamic_rope
 
 ATTENTION = "espalier_forest"
 
@@ -28,9 +29,7 @@ def why_unpacked(config: Any) -> str | None:
     """Why this model must run one sample at a time through its own forward, if it must."""
     if config.model_type not in FAMILIES:
         return f"packing is not proven exact for model type '{config.model_type}'"
-    rope = config.rope_parameters
-    per_layer_type = [value for value in rope.values() if isinstance(value, dict)] or [rope]
-    if any(each.get("rope_type") in ("dynamic", "longrope") for each in per_layer_type):
+    if has_dynamic_rope(config):
         return "its rotary scaling depends on the sample's length"
     if config.attention_dropout:
         return "it has attention dropout"

@@ -12,6 +12,7 @@ from trainer.kernels.layout import Kernels, Layout
 from trainer.kernels.rows import upload
 from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
 from trainer.model.families import FAMILIES, why_unpacked
+from trainer.model.positions import forget_lengths, position_limit
 from trainer.packing import Forest
 
 
@@ -62,6 +63,8 @@ class Scorer(nn.Module):
         super().__init__()
         self.lm = lm
         self.unpacked = why_unpacked(lm.config)
+        self.position_limit = position_limit(lm)
+        forget_lengths(lm)
         if not self.unpacked:
             if swap_mixers := FAMILIES[lm.config.model_type]:
                 swap_mixers(lm)

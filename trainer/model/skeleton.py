@@ -5,24 +5,28 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from trainer.errors import UserError
 from trainer.model.families import ATTENTION, why_unpacked
+from trainer.model_config import Values, read_model_config, rejected_as
 
 
-def read_text_config(folder: Path) -> Any:
+def read_text_config(folder: Path, overrides: Values | None = None) -> Any:
     """The decoder's config, taken out of a multimodal wrapper if it is in one."""
-    try:
-        published = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the model's config in {folder}: {str(error).splitlines()[0]}") from None
+    published = read_model_config(folder, overrides)
     config = published.get_text_config()
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "use_bidirectional_attention", False):
         raise UserError(f"The model in {folder} (type '{published.model_type}') is not a causal language model.")
-    if getattr(published, "quantization_config", None):
+    if any(getattr(each, "quantization_config", None) for each in (published, config)):
         raise UserError(
             f"The model in {folder} is quantized. Use its 16-bit original, with adapter=qlora to save memory."
+        )
+    heads, key_heads = (getattr(config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(key_heads, int) and key_heads and heads % key_heads:
+        raise UserError(
+            f"The model's {heads} attention heads cannot share {key_heads} key-value heads. "
+            f"Correct {folder / 'config.json'}, or model.overrides."
         )
     config.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (published, config))
     return config
@@ -32,6 +36,9 @@ def build_skeleton(config: Any, dtype: torch.dtype) -> Any:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    attention = None if why_unpacked(config) else ATTENTION
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with (
+        rejected_as("Transformers cannot build this model. Correct its config.json, or model.overrides"),
+        nn.modules.module.register_module_parameter_registration_hook(to_meta),
+    ):
+        attention = None if why_unpacked(config) else ATTENTION
         return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)

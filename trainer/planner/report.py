@@ -80,7 +80,8 @@ def plan(config: Config, folder: Path, workload: Workload | None) -> dict[str, A
     fits, (host_limit, host_key) = job.fits_device and job.fits_host, cluster.host_limit(config)
 
     checkpoint = checkpoint_bytes(config, job.parameters)
-    base = 2 * sum(p.numel() for p in build_skeleton(read_text_config(folder), compute_dtype(config)).parameters())
+    lm = build_skeleton(read_text_config(folder, config.model.overrides), compute_dtype(config))
+    base = 2 * sum(p.numel() for p in lm.parameters())
     kept = config.checkpoint.keep + 1  # the oldest goes only after the newest is whole
     export = base if config.adapter.name == "none" else 4 * anatomy.total.trained
     return {
@@ -100,7 +101,7 @@ def plan(config: Config, folder: Path, workload: Workload | None) -> dict[str, A
         "unpacked": anatomy.unpacked,
         "data": asdict(work) if workload else None,
         "longest": work.longest,
-        "model_context": model_facts(folder).context,
+        "model_context": model_facts(folder, config.model.overrides).context,
         "host_gib": {"rank": job.host.total / GIB, "node": job.node_bytes / GIB, "limit": host_limit / GIB},
         "host_parts_gib": {part: size / GIB for part, size in asdict(job.host).items()},
         "host_limit_from": host_key,
