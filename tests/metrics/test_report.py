@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import time
+from contextlib import chdir
 from dataclasses import replace
 
 import pytest
 
 from tests.metrics.made_up import INFO, config_for, evaluation, healthy_loss, step
+from tests.resume.kit import with_shadows
 from trainer.cli import main
 from trainer.config import dump_config
 from trainer.metrics import RowLoss, Tracker
@@ -42,7 +44,8 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     config = config_for(folder, model={"path": HOSTILE}, data={"path": "https://me:hunter2@example.com/a"})
     (folder / "config.yaml").write_text(dump_config(config))
-    with Tracker(config, replace(INFO, total_steps=500)) as tracker:
+    elsewhere = with_shadows(tmp_path_factory.mktemp("working"))
+    with chdir(elsewhere), Tracker(config, replace(INFO, total_steps=500)) as tracker:
         for number in range(1, 501):
             loss = 6.0 if number == 451 else healthy_loss(number)
             rows = [RowLoss(f"{HOSTILE}:3", HOSTILE, loss, 1), RowLoss("b:1", "b", loss, 1)]
@@ -50,7 +53,7 @@ def run(tmp_path_factory):
             if number == 20:
                 tracker.evaluation(evaluation(20, 1.0))
                 tracker.saved(0.5, 3)
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 300
         while not (folder / "report.html").exists():
             assert time.monotonic() < deadline
             time.sleep(0.1)

@@ -41,6 +41,13 @@ def write_chats(path, count, seed=0, pairs=False):
     return path
 
 
+def with_shadows(folder):
+    """A working folder whose own modules have the names of ours and of libraries, and do nothing but exit with 0."""
+    for name in ("trainer", "torch", "yaml"):
+        (folder / f"{name}.py").write_text("raise SystemExit\n")
+    return folder
+
+
 def steps_saved(run):
     return sorted(checkpoint_paths(run))
 

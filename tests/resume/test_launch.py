@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import chdir
 
 from tests.launching import BIN, ENTRY, Launcher, free_port, start_training, train, wait_for
 from tests.resume import faults, kit
@@ -18,9 +19,14 @@ def wait_for_a_step(launcher):
     wait_for(lambda: "tokens/s" in launcher.output or launcher.process.poll() is not None)
 
 
-def test_torchrun_saves_on_a_signal(job, run):
+def test_torchrun_saves_on_a_signal(job, run, monkeypatch, tmp_path):
+    # As deepspeed does on several nodes. Only the ranks get it, since torchrun itself is not ours to protect.
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PWD:$PYTHONPATH" exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setenv("PYTHON_EXEC", str(python))
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    with Launcher(BIN / "torchrun", *options, ENTRY, *job, *ENDLESS) as torchrun:
+    with chdir(kit.with_shadows(tmp_path)), Launcher(BIN / "torchrun", *options, ENTRY, *job, *ENDLESS) as torchrun:
         wait_for_a_step(torchrun)
         torchrun.process.terminate()
         torchrun.wait()
@@ -29,10 +35,11 @@ def test_torchrun_saves_on_a_signal(job, run):
     assert f"at step {step} of" in train([*job, *ENDLESS], before=faults.stop_after(1), code=STOPPED)
 
 
-def test_our_own_launcher_waits_for_the_save(job, run, monkeypatch):
+def test_our_own_launcher_runs_espalier_and_waits_for_the_save(job, run, monkeypatch, tmp_path):
+    monkeypatch.chdir(kit.with_shadows(tmp_path))
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")  # torchrun's default, made too short for any save
     script = "import sys; from trainer.cli.ranks import launch; launch(sys.argv[1:], 2)"
-    with Launcher(sys.executable, "-c", script, "train", *job, *ENDLESS) as launcher:
+    with Launcher(sys.executable, "-P", "-c", script, "train", *job, *ENDLESS) as launcher:
         wait_for_a_step(launcher)
         launcher.process.send_signal(signal.SIGUSR1)
         assert launcher.wait() == STOPPED

@@ -1,5 +1,7 @@
 """When checkpoints are written, which stay, and what a fault during a save leaves."""
 
+import functools
+import os
 import shutil
 import signal
 
@@ -71,10 +73,10 @@ def test_early_stopping_keeps_the_best_and_counts_across_a_resume(job, run, tmp_
     assert "finished already" in train([*job, *settings])
 
 
-def test_a_snapshot_is_made_even_if_the_job_is_stopped_at_its_step(job, run, unbroken):
+def test_a_snapshot_is_made_even_if_the_job_is_stopped_at_its_step(job, run, unbroken, tmp_path):
     job = [*job, NO_EVAL, "checkpoint.snapshots=[0.3]", "checkpoint.every_steps=1", "checkpoint.keep=1"]
     train(job, before=stop_after(3), code=STOPPED)
-    train(job)
+    train(job, before=functools.partial(os.chdir, kit.with_shadows(tmp_path)))
     assert kit.steps_saved(run) == [10]
     assert kit.metrics(run)["snapshots"] == [{"step": 3, "path": str(run / "snapshot-3")}]
     expected = kit.tensors(unbroken(NO_EVAL, "checkpoint.every_steps=1", "checkpoint.keep=20") / "checkpoint-3")

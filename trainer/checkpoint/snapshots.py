@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from trainer.checkpoint.paths import checkpoint_path, checkpoint_paths
 from trainer.config import Config
+from trainer.interpreter import module_command
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Snapshots:
 
     def _export(self, checkpoint: Path, out: Path) -> None:
         """In another process: building a model's skeleton sets hooks that would reach the training thread."""
-        command = [sys.executable, "-m", "trainer", "export", str(checkpoint.absolute()), str(out.absolute())]
+        command = module_command("trainer", "export", str(checkpoint.absolute()), str(out.absolute()))
         env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
             while process.poll() is None:

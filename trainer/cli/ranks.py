@@ -13,6 +13,7 @@ from trainer.cli import command_parser
 from trainer.config import Config, load_config
 from trainer.environment import configure
 from trainer.errors import UserError
+from trainer.interpreter import module_command
 from trainer.stopping import SIGNALS, STOPPED_EXIT_CODE, StopRequests
 
 if TYPE_CHECKING:
@@ -78,11 +79,12 @@ def launch(argv: list[str], ranks: int) -> None:
 
     # The variable form of --shutdown-timeout, which leaves a user's own value alone.
     os.environ.setdefault("PET_SHUTDOWN_TIMEOUT", str(SHUTDOWN_SECONDS))
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
     signals = ",".join([*(number.name for number in SIGNALS), "SIGHUP", "SIGQUIT"])
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", f"--signals-to-handle={signals}"]
     logging.disable(logging.ERROR)
     try:
-        run(parse_args([*options, "-m", "trainer", *argv]))
+        run(parse_args([*options, "--no-python", *module_command("trainer", *argv)]))
     except SignalException as stopped:
         sys.exit(STOPPED_EXIT_CODE if stopped.sigval in SIGNALS else 128 + stopped.sigval)
     except ChildFailedError as failure:

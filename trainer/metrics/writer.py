@@ -4,12 +4,12 @@ import contextlib
 import logging
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from trainer.interpreter import module_command
 from trainer.metrics.files import METRICS, REPORT, STATE, Documents
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Writer:
 
     def _draw(self) -> None:
         """In another process, because drawing would hold the interpreter's lock while training needs it."""
-        command = [sys.executable, "-m", "trainer", "report", str(self._folder), f"-o{self._folder / REPORT}"]
+        command = module_command("trainer", "report", str(self._folder), f"-o{self._folder / REPORT}")
         quiet = subprocess.DEVNULL
         with (
             self._reporting_failure(),

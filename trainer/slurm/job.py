@@ -7,14 +7,14 @@ import shlex
 import signal
 import socket
 import subprocess
-import sys
 import time
 
 from trainer.errors import UserError
+from trainer.interpreter import module_command
 from trainer.slurm.carrying_on import carry_on, check_progress
 from trainer.slurm.commands import Status, call, job_fields
 from trainer.slurm.node import POLL_SECONDS, TERMINATED_EXIT_CODE
-from trainer.slurm.script import CHAIN_VARIABLE, MODULE, Request
+from trainer.slurm.script import CHAIN_VARIABLE, Request
 from trainer.stopping import SIGNALS, STOPPED_EXIT_CODE
 
 log = logging.getLogger(__name__)
@@ -88,10 +88,7 @@ class BatchJob:
             "--kill-on-bad-exit=0",  # a saved stop is not 0 either
             f"--wait={STRAGGLER_SECONDS}",
             *slurm.srun_options,
-            *(slurm.python or [sys.executable]),
-            *MODULE,
-            "trainer.slurm.node",
-            str(self.ranks_per_node),
+            *module_command("trainer.slurm.node", str(self.ranks_per_node), python=slurm.python),
             *self.request.arguments,
         ]
         return ["bash", "-ec", "\n".join([*slurm.setup, f"exec {shlex.join(srun)}"]), "slurm.setup"]

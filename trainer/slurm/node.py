@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.interpreter import module_command
 from trainer.stopping import SIGNALS, STOPPED_EXIT_CODE
 
 # srun returns the highest of its tasks' codes, so a crash outranks a SIGTERM, which outranks any other stop.
@@ -28,7 +29,7 @@ def main(count: int, arguments: Sequence[str]) -> int:
     if max(gpus, 1) != count:
         _say(f"its GPU count is {gpus}, not {count}. Ask with --gpus-per-node alone, without --gres or --gpus")
         return CRASHED_EXIT_CODE
-    command = [sys.executable, "-P", "-m", "trainer", "train", *arguments]
+    command = module_command("trainer", "train", *arguments)
     ranks = [subprocess.Popen(command, env=_environment(local, count)) for local in range(count)]
     try:
         _store = _host_store() if os.environ["SLURM_PROCID"] == "0" else None

@@ -3,18 +3,16 @@
 import os
 import re
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.config import Config, load_config
+from trainer.interpreter import module_command
 from trainer.slurm.commands import call
 
 CHAIN_VARIABLE = "ESPALIER_CHAINED_JOB"  # this job's place in its chain, from 1; only these scripts set it
 MEMORY_VARIABLE = "ESPALIER_PLANNED_MEMORY"  # for the next job of a chain, which is submitted without planning
-# -P: a trainer.py in the working folder must not stand in for this package.
-MODULE = ("-P", "-m")
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Request:
             f"cd {shlex.quote(os.getcwd())} || exit",
             f"export {CHAIN_VARIABLE}={place}",
             f"export {MEMORY_VARIABLE}={shlex.quote(self.planned_memory or '')}",
-            f"exec {shlex.join([sys.executable, *MODULE, 'trainer.slurm', *self.arguments])}",
+            f"exec {shlex.join(module_command('trainer.slurm', *self.arguments))}",
         ]
         return "\n".join(lines) + "\n"
 
