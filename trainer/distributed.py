@@ -9,10 +9,11 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
@@ -28,12 +29,18 @@ POLL_SECONDS = 0.2
 LEAVING_SECONDS = 3.0  # how long a rank that ends the job waits for the others to hear of it
 
 
+def _exit(message: str) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 @dataclass(frozen=True)
 class World:
     rank: int
     size: int
     device: torch.device
     control: Any = None  # a gloo group, for small objects that should not queue behind device work
+    abort: Callable[[str], NoReturn] = _exit  # ends the job with a message, from any thread
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -61,7 +68,14 @@ class World:
             raise first
 
     def aside(self) -> Self:
-        """The same ranks, for one other thread. Its gathers cannot cross this one's, and may wait on a slow disk."""
+        """The same ranks, for one thread that writes files. Its gathers cannot cross this one's.
+
+        They wait as long as a slow disk takes, so use them under `ending_on_stall`.
+        """
+        return self._aside
+
+    @cached_property
+    def _aside(self) -> Self:
         return replace(self, control=dist.new_group(backend="gloo", timeout=timedelta(days=1)))
 
     def synchronize(self) -> None:
@@ -137,7 +151,12 @@ class Job:
                 timeout=self.timeout,
                 device_id=bound,
             )
-        return World(self.rank, self.size, device, dist.new_group(backend="gloo", timeout=self.timeout))
+        return World(self.rank, self.size, device, dist.new_group(backend="gloo", timeout=self.timeout), self.abort)
+
+    def abort(self, message: str) -> NoReturn:
+        # The store's host may be the rank that has stalled, and the log may be on the disk that has.
+        threading.Timer(3 * LEAVING_SECONDS, os._exit, [1]).start()
+        self._end(self.store, 1, message)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

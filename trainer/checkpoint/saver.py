@@ -11,6 +11,7 @@ from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.snapshots import Snapshots
 from trainer.checkpoint.state import Stage
 from trainer.checkpoint.store import Checkpoint, remove
+from trainer.checkpoint.watchdog import ending_on_stall, exporting
 from trainer.errors import UserError
 from trainer.metrics import Tracker
 
@@ -25,6 +26,7 @@ class Saver:
     def __init__(self, stage: Stage, folder: RunFolder, tracker: Tracker, saved_step: int) -> None:
         self._stage, self._folder, self._tracker = stage, folder, tracker
         self._config, self._world = stage.learner.config.checkpoint, stage.learner.world
+        self._minutes = stage.learner.config.parallel.timeout_minutes
         self._snapshots = Snapshots(stage.learner.config, folder.about["total_steps"])
         self._writers, self._thread = self._world.aside(), ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[float] | None = None
@@ -36,8 +38,9 @@ class Saver:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._thread.shutdown()  # after an error too, a save that has begun is worth finishing
-        self._snapshots.abandon()
+        with ending_on_stall(self._world, self._folder.checkpoint(self._step), self._minutes):
+            self._thread.shutdown()  # after an error too, a save that has begun is worth finishing
+            self._snapshots.abandon()
 
     @property
     def seconds(self) -> float:
@@ -73,9 +76,13 @@ class Saver:
             self._tracker.saved(self._blocked, seconds)
 
     def export_final(self) -> None:
-        """On rank 0 alone. The others wait outside any collective, so nothing can time out."""
-        if self._world.rank:
-            return
+        """Rank 0 exports, and the others wait for as long as it makes progress."""
+        with exporting(self._world, self._folder.final, self._minutes):
+            if self._world.rank == 0:
+                self._export()
+            self._thread.submit(self._writers.gather, None).result()  # this thread stays free to handle signals
+
+    def _export(self) -> None:
         began, source, out = time.monotonic(), self._folder.checkpoint(self._step), self._folder.final
         try:
             export(Checkpoint(source), out)
@@ -92,11 +99,12 @@ class Saver:
 
     def _write(self, best: int | None) -> float:
         began = time.monotonic()
-        self._stage.write(self._writers)
-        seconds = time.monotonic() - began
-        if self._world.rank == 0:
-            self._prune(best)
-            self._snapshots.start_owed()
+        with ending_on_stall(self._world, self._folder.checkpoint(self._step), self._minutes):
+            self._stage.write(self._writers)
+            seconds = time.monotonic() - began
+            if self._world.rank == 0:
+                self._prune(best)
+                self._snapshots.start_owed()
         return seconds
 
     def _prune(self, best: int | None) -> None:
