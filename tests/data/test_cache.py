@@ -1,6 +1,8 @@
+import itertools
 import json
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import time
@@ -10,8 +12,10 @@ import psutil
 import pytest
 
 from tests import tiny
+from tests.damage import HARMS, damage
 from tests.data.helpers import chat, tokens
-from trainer.data import build, load_corpus, lookup
+from trainer import digests
+from trainer.data import build, load_corpus
 from trainer.errors import UserError
 
 ROWS = [chat("Q", "<think>R</think>A", "More", "B"), chat("P", "C")]
@@ -36,14 +40,49 @@ def test_a_warm_start_needs_no_tokenizer_and_reports_the_new_path(load, write, m
 def test_a_changed_file_is_tokenized_again_even_with_its_size_and_time(load, write, monkeypatch, large):
     path = write(ROWS)
     if large:
-        monkeypatch.setattr(lookup, "LARGE_FILE", os.stat(path).st_size)
-        monkeypatch.setattr(lookup, "SETTLED_SECONDS", 0)
+        monkeypatch.setattr(digests, "LARGE_FILE", os.stat(path).st_size)
+        monkeypatch.setattr(digests, "SETTLED_SECONDS", 0)
     before, stat = load(path), os.stat(path)
     write([ROWS[0], chat("P", "D")])
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     after = load(path)
     assert tokens(after.train) != tokens(before.train)
     assert after.fingerprint != before.fingerprint
+
+
+@pytest.mark.parametrize("remembered", [False, True])
+def test_a_damaged_store_is_made_again(load, tmp_path, monkeypatch, remembered):
+    if remembered:
+        monkeypatch.setattr(digests, "LARGE_FILE", 0)
+        monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
+    rows, options = [*ROWS, {"x": 1}, chat("Q", "A" * 200)], {"skip_bad_rows": True, "max_dropped_fraction": 1}
+
+    def files():
+        load(rows, max_length=100, **options)
+        (store,) = stores(tmp_path)
+        return {path: path.read_bytes() for path in store.iterdir()}
+
+    sound, rng = files(), random.Random(0)
+    assert len(sound) == 8
+    for path, harm in itertools.product([p for p in sorted(sound) if p.name == "tokens" or not remembered], HARMS):
+        damage(path, harm, rng)
+        assert files() == sound, (path.name, harm)
+
+
+@pytest.mark.parametrize("undone", [False, True], ids=["kept", "undone"])
+def test_an_edit_while_tokenizing_does_not_poison_the_cache(load, write, monkeypatch, decode, undone):
+    path, write_store = write(ROWS), build.write_store
+
+    def edited(*arguments):
+        write([ROWS[0], chat("P", "D")])
+        write_store(*arguments)
+        if undone:
+            write(ROWS)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"data\.jsonl changed while"):
+        patch.setattr(build, "write_store", edited)
+        load(path)
+    assert "C<|im_end|>" in decode(load(write(ROWS)).train[1].samples[0].tokens)
 
 
 def test_a_changed_template_or_tokenizer_at_the_same_path_rebuilds(load, write, model, tmp_path):

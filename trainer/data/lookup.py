@@ -1,24 +1,22 @@
 """The token cache: finds a source's store by its content and settings, or has it built, once a disk."""
 
 import functools
-import hashlib
 import logging
 import shutil
-import time
 import uuid
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import xxhash
 from filelock import FileLock
 
-from trainer.cache import digest, read_note, write_note, writing
+from trainer.cache import digest, writing
 from trainer.config import Config
 from trainer.config.data import Source
 from trainer.data.files import file_format
 from trainer.data.sources import locate
-from trainer.data.store import Store
+from trainer.data.store import Store, is_sound
+from trainer.digests import Stamp, content_digest
 from trainer.errors import UserError
 from trainer.hub import TOKENIZER_FILES, model_folder
 
@@ -26,9 +24,6 @@ if TYPE_CHECKING:
     from trainer.data.build import Builder
 
 log = logging.getLogger(__name__)
-
-LARGE_FILE = 1 << 20  # bytes
-SETTLED_SECONDS = 2
 
 
 class TokenCache:
@@ -40,28 +35,31 @@ class TokenCache:
         self.pairs = config.objective.name == "dpo"
         self.options = render_options(config)
         model_files = {path for name in TOKENIZER_FILES for path in self.model.glob(name) if path.is_file()}
+        self._model_files = {path: self._state(path) for path in sorted(model_files)}
         self.settings = digest(
-            [(path.name, self._hash(path)) for path in sorted(model_files)],
+            [(path.name, content) for path, (_, content) in self._model_files.items()],
             # An update of the code, here or in the libraries, may change the tokens.
-            [self._hash(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
+            [content_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
             [version("transformers"), version("tokenizers")],
             [self.options, self.pairs, data.max_length, data.add_tokens],
         )
 
     def open(self, source: Source, evaluation: bool) -> Store:
         files = locate(source, self.config.cache_dir, evaluation)
-        contents = [(file_format(file), self._hash(file)) for file in files]
+        states = {file: self._state(file) for file in files}
+        contents = [(file_format(file), states[file][1]) for file in files]
         key = digest(self.settings, contents, source.limit, source.columns.model_dump())
         # Only the renderer knows whether the template prints the date, so both names are tried.
         undated = self.config.cache_dir / "tokens" / key
         dated = undated.with_name(f"{key}-{self.config.data.date}")
-        if not (undated.exists() or dated.exists()):
+        if not (folder := self._sound(undated, dated)):
             log.info("Tokenizing %s.", source.path)
             with writing(undated.parent), FileLock(undated.with_suffix(".lock")):
-                if not (undated.exists() or dated.exists()):
-                    self._build(source, files, dated if self._builder.renderer.uses_date else undated)
+                if not (folder := self._sound(undated, dated)):
+                    folder = dated if self._builder.renderer.uses_date else undated
+                    self._build(source, files, folder, self._model_files | states)
         names = [source.path] if source.path.startswith("builtin:") else [str(file) for file in files]
-        return Store(undated if undated.exists() else dated, names)
+        return Store(folder, names)
 
     @functools.cached_property
     def _builder(self) -> "Builder":
@@ -70,34 +68,36 @@ class TokenCache:
         data = self.config.data
         return Builder(self.model, self.options | {"date": data.date}, self.pairs, data.max_length, data.add_tokens)
 
-    def _build(self, source: Source, files: list[Path], folder: Path) -> None:
-        for stale in folder.parent.glob(f"{folder.name}.draft-*"):  # of killed jobs, since we hold the lock
+    def _sound(self, *folders: Path) -> Path | None:
+        return next((folder for folder in folders if is_sound(folder, self.config.cache_dir)), None)
+
+    def _build(self, source: Source, files: list[Path], folder: Path, inputs: dict[Path, tuple[str, str]]) -> None:
+        """`inputs` are the files that `folder` is named after, each with its `_state` at that time."""
+        if folder.exists():
+            log.warning("The cached tokens in %s are damaged, so they are made again.", folder)
+            folder.rename(_draft_of(folder))
+        for stale in folder.parent.glob(f"{folder.name}.draft-*"):  # no job is writing one, since we hold the lock
             shutil.rmtree(stale, ignore_errors=True)
-        draft = folder.with_suffix(f".draft-{uuid.uuid4().hex}")
+        draft = _draft_of(folder)
         draft.mkdir()
         try:
             self._builder.build(source, files, draft)
+            if edited := next((path for path, state in inputs.items() if self._state(path) != state), None):
+                raise UserError(
+                    f"{edited} changed while {source.path} was being tokenized. "
+                    "Run the same command again once nothing writes to it."
+                )
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _hash(self, path: Path) -> str:
-        """A hash of a file's content. That of a large file is remembered until the file is touched."""
-        try:
-            stat = path.stat()
-            identity = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-            note = self.config.cache_dir / "hashes" / f"{digest(identity)}.json"
-            # Time stamps are coarse: a file that changed just now could change again and keep them.
-            remember = stat.st_size >= LARGE_FILE and time.time() - stat.st_ctime > SETTLED_SECONDS
-            if remember and (known := read_note(note)):
-                return str(known)
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-        if remember:
-            write_note(note, content)
-        return content
+    def _state(self, path: Path) -> tuple[str, str]:
+        """A file's stamp, which shows even an edit that was undone, and the digest of its content."""
+        return Stamp(path).name, content_digest(path, self.config.cache_dir)
+
+
+def _draft_of(folder: Path) -> Path:
+    return folder.with_suffix(f".draft-{uuid.uuid4().hex}")
 
 
 def render_options(config: Config) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from trainer.cache import read_note, write_note
 from trainer.data.sample import Sample
+from trainer.digests import content_digest
+from trainer.errors import UserError
 from trainer.text import printable
 
 RECORD = np.dtype(
@@ -54,24 +57,32 @@ def write_store(folder: Path, blocks: Iterable[Block], about: dict[str, Any]) ->
     counts: Counter[str] = Counter()
     fields: set[str] = set()
     unused: set[str] = set()
-    hashes = {name: xxhash.xxh3_128() for name in CONTENT}
+    hashes = {name: xxhash.xxh3_128() for name in [*ARRAYS, "bad"]}
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in [*ARRAYS, "bad", "about"]}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in hashes}
         for block in blocks:
-            for name, array in block.arrays.items():
-                files[name].write(data := array.tobytes())
-                if name in hashes:
-                    hashes[name].update(data)
-            files["bad"].writelines(f"{json.dumps(row)}\n".encode() for row in block.bad)
+            bad = "".join(f"{json.dumps(row)}\n" for row in block.bad).encode()
+            for name, data in ({name: array.tobytes() for name, array in block.arrays.items()} | {"bad": bad}).items():
+                files[name].write(data)
+                hashes[name].update(data)
             counts += block.counts
             fields |= block.fields
             unused.update(block.unused_columns if len(unused) < 20 else ())
-        content = [each.hexdigest() for each in hashes.values()]
-        columns = {"fields": sorted(fields), "unused_columns": sorted(unused)}
-        files["about"].write(json.dumps(about | columns | {"counts": counts, "content": content}).encode())
         for file in files.values():  # on the disk before the folder gets its name
             file.flush()
             os.fsync(file.fileno())
+    checksums = {name: each.hexdigest() for name, each in hashes.items()}
+    found = {"fields": sorted(fields), "unused_columns": sorted(unused), "counts": counts}
+    content = [checksums[name] for name in CONTENT]
+    write_note(folder / "about", about | found | {"content": content, "checksums": checksums})
+
+
+def is_sound(folder: Path, cache_dir: Path) -> bool:
+    """Whether a store is there, with every byte as it was written."""
+    with suppress(UserError):
+        if about := read_note(folder / "about"):
+            return all(content_digest(folder / name, cache_dir) == known for name, known in about["checksums"].items())
+    return False
 
 
 class Store:
@@ -79,7 +90,7 @@ class Store:
 
     def __init__(self, folder: Path, files: list[str]) -> None:
         self.folder, self.files = folder, files
-        self.about: dict[str, Any] = json.loads((folder / "about").read_bytes())
+        self.about: dict[str, Any] = read_note(folder / "about")
         self.counts: Counter[str] = Counter(self.about["counts"])
         self.tokens, self.trained, self.lengths, self.records, self.origins, self.too_long = (
             _map(folder / name, dtype) for name, dtype in ARRAYS.items()
