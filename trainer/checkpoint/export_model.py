@@ -17,11 +17,12 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.checkpoint.export_adapter import whole
 from trainer.checkpoint.export_files import write_json
+from trainer.checkpoint.rounding import exact_factors, narrow
 from trainer.checkpoint.store import Checkpoint
 from trainer.hub import INDEX
 from trainer.model.weights import BaseWeights, TensorFiles
 
-PIECE = 2**22  # elements of the base that are held at a time
+PIECE = 2**20  # elements of the base that are held at a time
 STORED_PIECE = 2**24  # and of a checkpoint, which is read in chunks of this size
 COPY_BYTES = 2**24
 
@@ -35,7 +36,7 @@ def write_model(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> None
             pieces = iter([(0, torch.cat([values for _, values in pieces]).view(base.lm.get_parameter(name).shape))])
         for start, values in pieces:
             for key, tensor in base.published(name, values).items():
-                shards.write(key, start, tensor)
+                shards.write(key, start, narrow(checkpoint, base, name, key, start, tensor))
     shards.copy_the_rest()
 
 
@@ -63,9 +64,10 @@ def _new_values(checkpoint: Checkpoint, base: BaseWeights, name: str) -> Iterato
     left, right = whole(checkpoint, f"{module}.lora_B"), whole(checkpoint, f"{module}.lora_A")
     if isinstance(base.lm.get_submodule(module), Conv1D):
         left, right = right.T, left.T
+    left, right = exact_factors(left, right)
     for first, rows in _rows(base, name):
-        rows.addmm_(left[first : first + len(rows)], right, alpha=adapter.alpha / adapter.rank)
-        yield first * rows.shape[1], rows.flatten()
+        update = (left[first : first + len(rows)] @ right).float().mul_(adapter.alpha / adapter.rank)
+        yield first * rows.shape[1], torch.where(update == 0, rows, rows + update).flatten()  # -0.0 stays as it is
 
 
 def _rows(base: BaseWeights, name: str) -> Iterator[tuple[int, Tensor]]:
@@ -91,7 +93,7 @@ class Shards:
     def __init__(self, files: TensorFiles, folder: Path) -> None:
         self._files = files
         self._places: dict[str, Place] = {}
-        self._dtypes: dict[str, torch.dtype] = {}  # of the tensors that have been written to
+        self._written: set[str] = set()
         sources = sorted(set(files.paths.values()))
         if len(sources) == 1:
             self._begin(sources[0], folder / "model.safetensors")
@@ -103,17 +105,16 @@ class Shards:
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": names})
 
     def write(self, key: str, start: int, values: Tensor) -> None:
-        """Cast `values` to the base's type, and store them from element `start` on."""
-        if key not in self._dtypes:
-            self._dtypes[key] = self._files.dtype(key)
-        place, values = self._places[key], values.to(self._dtypes[key]).contiguous().flatten()
+        """Store `values`, which have the base's type, from element `start` on."""
+        self._written.add(key)
+        place, values = self._places[key], values.contiguous().flatten()
         with place.shard.open("r+b") as shard:
             shard.seek(place.start + start * values.element_size())
             shard.write(values.view(torch.uint8).numpy().data)
 
     def copy_the_rest(self) -> None:
         for key, place in self._places.items():
-            if key not in self._dtypes:
+            if key not in self._written:
                 with self._files.paths[key].open("rb") as source, place.shard.open("r+b") as shard:
                     shard.seek(place.start)
                     for offset in range(place.start, place.stop, COPY_BYTES):
