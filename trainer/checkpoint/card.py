@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import yaml
 
+from trainer.checkpoint.export_files import BASE_CONFIG
 from trainer.checkpoint.export_keys import TEXT_ONLY, naming_of
 from trainer.checkpoint.store import Checkpoint
 from trainer.data import Serving
@@ -17,6 +18,7 @@ from trainer.data.render.template import Template
 from trainer.data.tokenizer import load_tokenizer
 from trainer.metrics.redaction import redact
 from trainer.model.weights import BaseWeights
+from trainer.model_config import overridden_json
 from trainer.text import printable
 
 Kind = Literal["adapter", "merged", "full"]
@@ -42,7 +44,7 @@ def model_card(checkpoint: Checkpoint, kind: Kind, weights: BaseWeights) -> str:
         f"{TITLES[kind]} {_code(base)}, trained with Espalier.",
         *_quantization_note(checkpoint, kind),
         "## Serving with vLLM",
-        *_serving(checkpoint, kind, base, thinking),
+        *_serving(checkpoint, kind, base, thinking, weights.folder),
         "## Loading in Python",
         _block("python", _python(checkpoint, kind, base, thinking, TEXT_ONLY if two_layouts else ".")),
         *[TWO_LAYOUTS] * two_layouts,
@@ -87,7 +89,7 @@ def _needs_merging(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def _serving(checkpoint: Checkpoint, kind: Kind, base: str, thinking: dict[str, Any]) -> list[str]:
+def _serving(checkpoint: Checkpoint, kind: Kind, base: str, thinking: dict[str, Any], base_folder: Path) -> list[str]:
     name, serving = _name(checkpoint), checkpoint.serving
     options = [["--default-chat-template-kwargs", json.dumps(thinking)]] if thinking else []
     if kind != "adapter":
@@ -101,7 +103,7 @@ def _serving(checkpoint: Checkpoint, kind: Kind, base: str, thinking: dict[str, 
     else:
         parts = [
             "In this folder:",
-            _serve(base, _adapter_options(checkpoint) + options),
+            _serve(base, _adapter_options(checkpoint) + _config_options(checkpoint, base_folder) + options),
             f'Ask for `"model": "{name}"`. The same server also answers as the untuned base, under its own name.',
         ]
     if serving and thinking:
@@ -122,6 +124,14 @@ def _adapter_options(checkpoint: Checkpoint) -> list[list[str]]:
     ]
 
 
+def _config_options(checkpoint: Checkpoint, base_folder: Path) -> list[list[str]]:
+    """An adapter carries no config, so vLLM must be told how the base's was changed."""
+    if not (overrides := checkpoint.config.model.overrides):
+        return []
+    old, new = (overridden_json(base_folder, each) for each in ({}, overrides))
+    return [["--hf-overrides", json.dumps({key: value for key, value in new.items() if old.get(key) != value})]]
+
+
 def _serve(model: str, options: list[list[str]]) -> str:
     return _block("sh", " \\\n  ".join(map(shlex.join, [["vllm", "serve", model], *options])))
 
@@ -130,10 +140,13 @@ def _python(checkpoint: Checkpoint, kind: Kind, base: str, thinking: dict[str, A
     load = ["", 'model = AutoModelForCausalLM.from_pretrained(".")']
     if kind == "adapter":
         revision = f", revision={checkpoint.base.commit!r}" if checkpoint.base.commit else ""
+        changed = bool(checkpoint.config.model.overrides)
         load = [
+            *["from transformers import AutoConfig"] * changed,
             "from peft import PeftModel",
             "",
-            f"model = AutoModelForCausalLM.from_pretrained({base!r}{revision})",
+            *[f'config = AutoConfig.from_pretrained("{BASE_CONFIG}")'] * changed,
+            f"model = AutoModelForCausalLM.from_pretrained({base!r}{revision}{', config=config' * changed})",
             f'model = PeftModel.from_pretrained(model, "{adapter}")',
         ]
     arguments = "".join(f", {name}={value!r}" for name, value in thinking.items())

@@ -41,7 +41,7 @@ class TokenCache:
             # An update of the code, here or in the libraries, may change the tokens.
             [content_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
             [version("transformers"), version("tokenizers")],
-            [self.options, self.pairs, data.max_length, data.add_tokens],
+            [self.options, self.pairs, data.max_length, data.add_tokens, config.model.overrides],
         )
 
     def open(self, source: Source, evaluation: bool) -> Store:
@@ -65,8 +65,9 @@ class TokenCache:
     def _builder(self) -> "Builder":
         from trainer.data.build import Builder
 
-        data = self.config.data
-        return Builder(self.model, self.options | {"date": data.date}, self.pairs, data.max_length, data.add_tokens)
+        data, overrides = self.config.data, self.config.model.overrides
+        options = self.options | {"date": data.date}
+        return Builder(self.model, options, self.pairs, data.max_length, data.add_tokens, overrides)
 
     def _sound(self, *folders: Path) -> Path | None:
         return next((folder for folder in folders if is_sound(folder, self.config.cache_dir)), None)
