@@ -23,6 +23,7 @@ from trainer.devices import local_device
 from trainer.errors import UserError
 from trainer.rank_warnings import OncePerJob
 from trainer.stopping import STOPPED_EXIT_CODE, StopRequests
+from trainer.text import for_terminal
 
 T = TypeVar("T")
 POLL_SECONDS = 0.2
@@ -30,7 +31,7 @@ LEAVING_SECONDS = 3.0  # how long a rank that ends the job waits for the others 
 
 
 def _exit(message: str) -> NoReturn:
-    print(message, file=sys.stderr, flush=True)
+    print(for_terminal(message), file=sys.stderr, flush=True)
     os._exit(1)
 
 
@@ -212,7 +213,7 @@ class Job:
         self._flush_warnings()
         with suppress(dist.DistError):  # the store goes down with its host
             if store.add("endings", 1) == 1:
-                print(message, file=sys.stderr, flush=True)
+                print(for_terminal(message), file=sys.stderr, flush=True)
                 store.set("exit_code", str(code))
             code = int(store.get("exit_code"))
             store.add("leaving", 1)

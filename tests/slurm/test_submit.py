@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -158,3 +159,32 @@ def test_a_sweep_without_distinct_values_is_refused(sweep):
 @pytest.mark.parametrize("text", ["it's", 'a "b", c', "back\\", "${HOME}", "a\\${b}", "1e3", "null"])
 def test_quoted_text_is_read_back(text):
     assert load_config([f"run.name={quoted(text)}"]).run.name == text
+
+
+def _arguments_of(script, **variables):
+    """What bash makes of the script's last line."""
+    line = script.splitlines()[-1].replace("exec", r"printf '%s\0'", 1)
+    return (
+        subprocess.run(["/bin/bash", "-c", line], env=variables, capture_output=True).stdout.decode().split("\0")[:-1]
+    )
+
+
+def test_escapes_reach_neither_the_job_name_nor_the_terminal(local, capsys):
+    name = "run.name='a\x1b[2J\x9b b'"
+    main(["submit", "--print", *local, "slurm.memory=1G", "slurm.options=['--comment=\x1b']", name])
+    script = capsys.readouterr().out
+    assert "#SBATCH --job-name=a_[2J__b\n" in script and script.replace("\n", "").isprintable()
+    assert _arguments_of(script)[-1] == name
+
+
+def test_credentials_reach_the_job_and_not_its_script(local, capsys):
+    secrets = ["+data.template_args.api_key=hunter2", "slurm.options=['--export=ALL,HF_TOKEN=hunter2']"]
+    main(["submit", *local, "slurm.memory=1G", *secrets])
+    script = Path("scripts").read_text()
+    exported = [shlex.split(line)[1] for line in Path("exported").read_text().splitlines() if "ESPALIER_OVER" in line]
+    assert _arguments_of(script, **dict(each.split("=", 1) for each in exported))[-2:] == secrets
+    assert _arguments_of(script) == []
+    main(["submit", "--print", *local, "slurm.memory=1G", *secrets])
+    out, err = capsys.readouterr()
+    assert "hunter2" not in script + out + err
+    assert "Export ESPALIER_OVERRIDE_1='+data.template_args.api_key=...'" in err and "sbatch --export=..." in err

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trainer.errors import UserError
+from trainer.cli.terminal import Parser, reporting
 
 COMMANDS = {
     "train": "train on every local GPU, or resume the run",
@@ -26,7 +26,7 @@ COMMANDS = {
 
 def command_parser(command: str, overrides: bool = True) -> argparse.ArgumentParser:
     """A command's argument parser. Read it with `parse_intermixed_args`, so that flags can stand anywhere."""
-    parser = argparse.ArgumentParser(prog=f"trainer {command}", description=COMMANDS[command])
+    parser = Parser(prog=f"trainer {command}", description=COMMANDS[command])
     if overrides:
         parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, e.g. +exp=demo")
         parser.add_argument("--config-dir", help="a folder of your own configs, such as exp/mine.yaml")
@@ -34,7 +34,7 @@ def command_parser(command: str, overrides: bool = True) -> argparse.ArgumentPar
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="trainer",
         usage="trainer COMMAND [ARGUMENTS]",
         description="Espalier fine-tunes language models. `trainer COMMAND --help` describes a command.",
@@ -49,11 +49,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
 
-    log = logging.getLogger("trainer")
-    log.handlers = [logging.StreamHandler()]
-    log.propagate = False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
-    try:
+    with reporting(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING):
         importlib.import_module(f"trainer.cli.{command}").main(argv[1:])
-    except UserError as error:
-        sys.exit(f"error: {error}")

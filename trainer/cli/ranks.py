@@ -53,9 +53,6 @@ def _warn_once(job: "Job") -> None:
     if job.size > 1:
         (handler,) = logging.getLogger("trainer").handlers
         job.warn_once(handler)
-        logging.captureWarnings(True)
-        captured = logging.getLogger("py.warnings")
-        captured.handlers, captured.propagate = [handler], False
 
 
 def _read_config(command: str, argv: list[str]) -> Config:

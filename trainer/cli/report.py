@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.cli import command_parser
 from trainer.errors import UserError
-from trainer.text import printable
+from trainer.text import show
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,5 +27,5 @@ def main(argv: Sequence[str]) -> None:
 
     for name, run in write_report([path.expanduser() for path in arguments.runs], output).items():
         for line in [f"{found.text} {found.advice}" for found in run.findings()] or ["No findings."]:
-            print(printable(f"{name}: {line}"))
-    print(printable(f"Wrote {output}"))
+            show(f"{name}: {line}")
+    show(f"Wrote {output}")

@@ -10,6 +10,7 @@ from trainer import environment
 from trainer.checkpoint.paths import checkpoint_paths
 from trainer.cli import command_parser
 from trainer.config.sweep import expand_sweep
+from trainer.credentials import holds_credential
 from trainer.errors import UserError
 from trainer.hub import check_local, model_folder, start_folder
 from trainer.slurm.memory import MemoryRequests, is_memory_given
@@ -30,6 +31,11 @@ def main(argv: list[str]) -> None:
     requests = [Request.load(overrides, args.config_dir) for overrides in runs]
     if args.print:
         print(*(request.script() for request in _with_memory(requests)), sep="\n", end="")
+        for request in requests:
+            for name, override in request.withheld.items():
+                log.warning("The script holds no credentials. Export %s='%s=...' for it.", name, override.split("=")[0])
+            for option in filter(holds_credential, request.options()):
+                log.warning("The script holds no credentials. Give sbatch %s=... yourself.", option.split("=")[0])
         return
     for request in requests:
         if request.config.data.path is None:

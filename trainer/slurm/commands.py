@@ -9,14 +9,14 @@ from trainer.errors import UserError
 REACHING_THE_CLUSTER = ("SLURM_CONF", "SLURM_JWT")
 
 
-def call(*command: str, text: str | None = None) -> str:
+def call(*command: str, text: str | None = None, variables: dict[str, str] | None = None) -> str:
     """A command's output. A refusal is raised with SLURM's own words."""
     # sbatch would hand this job's variables, such as its restart count, on to the next job.
     environment = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("SLURM_", "SQUEUE_", "SINFO_")) or name.startswith(REACHING_THE_CLUSTER)
-    }
+    } | (variables or {})
     if command[0] == "squeue":
         environment["SLURM_TIME_FORMAT"] = "%s"
     try:

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.config import Config, load_config
+from trainer.credentials import holds_credential, masked_text
 from trainer.interpreter import module_command
 from trainer.slurm.commands import call
+from trainer.text import printable
 
 CHAIN_VARIABLE = "ESPALIER_CHAINED_JOB"  # this job's place in its chain, from 1; only these scripts set it
 MEMORY_VARIABLE = "ESPALIER_PLANNED_MEMORY"  # for the next job of a chain, which is submitted without planning
+OVERRIDE_VARIABLE = "ESPALIER_OVERRIDE_{}"
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Request:
         """sbatch's options. Of two with one name the later wins, so `slurm.options` comes last."""
         slurm = self.config.slurm
         values = {
-            "job-name": re.sub(r"\s", "_", self.config.run_name),
+            "job-name": "".join(c if c.isprintable() and c != " " else "_" for c in masked_text(self.config.run_name)),
             "account": slurm.account,
             "partition": slurm.partition,
             "qos": slurm.qos,
@@ -54,14 +57,22 @@ class Request:
         requeue = "--requeue" if slurm.requeue else "--no-requeue"
         return [*(f"--{name}={value}" for name, value in values.items() if value), requeue, *slurm.options]
 
+    @property
+    def withheld(self) -> dict[str, str]:
+        """The arguments that hold credentials, by the variables that carry them. SLURM keeps and shows scripts."""
+        return {OVERRIDE_VARIABLE.format(n): word for n, word in enumerate(filter(holds_credential, self.arguments), 1)}
+
     def script(self, place: int = 1) -> str:
+        """Without credentials: `submit` gives sbatch those in its arguments and its environment."""
+        variables = {word: f'"${{{name}:?}}"' for name, word in self.withheld.items()}
+        command = [variables.get(word) or _quote(word) for word in module_command("trainer.slurm", *self.arguments)]
         lines = [
             "#!/bin/bash",
-            *map(_directive, self.options()),
-            f"cd {shlex.quote(os.getcwd())} || exit",
+            *(_directive(option) for option in self.options() if not holds_credential(option)),
+            f"cd {_quote(os.getcwd())} || exit",
             f"export {CHAIN_VARIABLE}={place}",
             f"export {MEMORY_VARIABLE}={shlex.quote(self.planned_memory or '')}",
-            f"exec {shlex.join(module_command('trainer.slurm', *self.arguments))}",
+            f"exec {' '.join(command)}",
         ]
         return "\n".join(lines) + "\n"
 
@@ -69,12 +80,19 @@ class Request:
         """Queue the job and return its id."""
         # Given again as arguments, since SBATCH_ACCOUNT and its like would outrank the script's lines.
         options = [*self.options(), *([f"--dependency=afterany:{after}"] if after else [])]
-        return call("sbatch", "--parsable", *options, text=self.script(place)).splitlines()[-1].split(";")[0]
+        answer = call("sbatch", "--parsable", *options, text=self.script(place), variables=self.withheld)
+        return answer.splitlines()[-1].split(";")[0]
+
+
+def _quote(word: str) -> str:
+    """For bash, with control characters spelled out, as `--print` shows the script on a terminal."""
+    return shlex.quote(word) if word.isprintable() else "$'" + "".join(f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
 
 
 def _directive(option: str) -> str:
     # sbatch reads these lines itself, with rules that are not the shell's.
+    option = printable(" ".join(option.splitlines()))
     name, _, value = option.partition("=")
     if re.search(r"""[\s#"'\\]""", value):
-        option = name + '="' + re.sub(r'(["\\])', r"\\\1", " ".join(value.splitlines())) + '"'
+        option = name + '="' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     return f"#SBATCH {option}"
