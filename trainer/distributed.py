@@ -98,6 +98,7 @@ class Job:
         self.timeout, self._stops = timedelta(minutes=timeout_minutes), stops
         self.has_work_to_save = False  # while it has none, a signal ends the job at once
         self._warnings: OncePerJob | None = None
+        self._gathers = 0
         for key, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
             os.environ.setdefault(key, alone)
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -120,6 +121,14 @@ class Job:
             self.store.set(f"{name}/value", json.dumps(value))
         self.meet(name)
         return json.loads(self.store.get(f"{name}/value"))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's JSON value, on every rank."""
+        self._gathers += 1
+        keys = [f"gather/{self._gathers}/{rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], json.dumps(value))
+        self.meet(f"gather/{self._gathers}")
+        return list(map(json.loads, self.store.multi_get(keys)))
 
     def warn_once(self, handler: logging.Handler) -> None:
         """Within `failing_together`, what several ranks log to their handler is shown by one of them."""
