@@ -46,6 +46,11 @@ class AdapterConfig(Section):
     targets: Annotated[list[str], Field(min_length=1)] | None = None
     embeddings: Literal["auto", "all", "none"] = "auto"
     token_ids: list[NonNegativeInt] = []
+    reset_ids: list[NonNegativeInt] = []
+
+    @property
+    def trains_every_row(self) -> bool:
+        return self.name == "none" or self.embeddings == "all"
 
 
 class PackingConfig(Section):
@@ -158,7 +163,7 @@ class Config(Section):
             raise ValueError(f"{named[0]} computes in 16 bits. Set it to auto, or use precision=bf16")
         if self.optim.name == "adamw8bit" and offload != "none":
             raise ValueError("optim=adamw8bit cannot be offloaded. Use optim=adamw, or parallel.offload=none")
-        if self.adapter.token_ids and (self.adapter.name == "none" or self.adapter.embeddings == "all"):
+        if self.adapter.token_ids and self.adapter.trains_every_row:
             raise ValueError("Every row of the embeddings is trained already. Leave adapter.token_ids out")
         if self.eval.patience and self.data.path and not (self.data.eval_sources or self.data.eval_fraction):
             raise ValueError("eval.patience needs held-out data. Set data.eval_path, eval_split or eval_fraction")

@@ -31,7 +31,9 @@ class Builder:
         overrides: dict[str, Any] | None = None,
     ) -> None:
         self.facts = model_facts(model, overrides)
-        self.renderer = Renderer(load_tokenizer(model, add_tokens), RenderOptions(**options), self.facts.eos_ids)
+        tokenizer = load_tokenizer(model, add_tokens)
+        self.special_ids = sorted(tokenizer.get_added_vocab().values())
+        self.renderer = Renderer(tokenizer, RenderOptions(**options), self.facts.eos_ids)
         self.pairs, self.max_length = pairs, max_length
 
     def build(self, source: Source, files: list[Path], folder: Path) -> None:
@@ -42,6 +44,7 @@ class Builder:
             "stop_token_ids": renderer.stop_token_ids,
             "stop_strings": renderer.stop_strings,
             "default_thinking": renderer.default_thinking,
+            "special_ids": self.special_ids,
             "context": self.facts.context,
         }
         write_store(folder, _progress(map_on_cores(encoder, _chunks(files, layouts, source.limit))), about)

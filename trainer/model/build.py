@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.model.embeddings import train_embeddings
+from trainer.model.embeddings import ResetRows
 from trainer.model.lora import LoraLinear, initial_lora, join_siblings, lora_targets
 from trainer.model.projection import Form, Projection, find_linears
 from trainer.model.qwen3_5 import KEPT_IN_FP32
 from trainer.model.scorer import Scorer
 from trainer.model.skeleton import build_skeleton, read_text_config
+from trainer.model.token_rows import train_embeddings
 from trainer.model.weights import BaseWeights, Weights
 
 
@@ -61,7 +62,8 @@ class FreshWeights:
     """Every parameter's starting values: the base weights, quantized where asked for, and a new adapter."""
 
     def __init__(self, scorer: Scorer, base: Weights, config: Config, device: torch.device) -> None:
-        self.base, self.config, self.device = base, config, device
+        self.base = ResetRows(base, scorer.lm, reset) if (reset := config.adapter.reset_ids) else base
+        self.config, self.device = config, device
         self.shapes = {name: p.shape for name, p in scorer.lm.named_parameters()}
         projections = {name: module for name, module in scorer.lm.named_modules() if isinstance(module, Projection)}
         self.quantized = {name: each for name, each in projections.items() if each.weight_scales is not None}

@@ -1,104 +1,138 @@
-"""Embeddings that are trained beside LoRA: all of them, or only some tokens' rows."""
+"""Tokens that the base model never learned: finding them, and giving their rows a start that can be trained."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.config import Config
-from trainer.config.schema import AdapterConfig
+from trainer.data.split import Split
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import UserError
-from trainer.model.families import why_unpacked
-from trainer.model.scorer import Scorer
 from trainer.model.skeleton import build_skeleton, read_text_config
-from trainer.model.weights import BaseWeights
+from trainer.model.token_rows import has_plain_rows
+from trainer.model.weights import BaseWeights, Weights
 
 log = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 1024
+BLOCK_ROWS = 1024  # of a matrix, and
+BLOCK_TOKENS = 2**22  # of the data, that are held at a time
 # Rows are alike within this share of a typical row's distance from the mean. The end-of-turn row of SmolLM2-135M
 # is 0.02 from its neighbours before chat tuning, and 0.2 after.
 ALIKE = 0.08
+ZERO = 1e-4  # of the same distance: weight decay leaves an unused row tiny, but not exactly zero
 
 
-class RowsEmbedding(nn.Module):
-    """A frozen embedding in which `token_rows` replaces the rows at `token_ids`."""
+class Table:
+    """The embeddings or the head of a checkpoint, by rows."""
 
-    token_ids: Tensor
+    def __init__(self, base: Weights, lm: Any, module: Any) -> None:
+        self.base, (self.size, self.width) = base, module.weight.shape
+        self.name = next(name for name, parameter in lm.named_parameters() if parameter is module.weight)
 
-    def __init__(self, stock: Any, token_ids: list[int]) -> None:
-        super().__init__()
-        self.weight = stock.weight
-        self.token_rows = nn.Parameter(stock.weight.new_empty(len(token_ids), stock.weight.shape[1]))
-        self.register_buffer("token_ids", torch.tensor(token_ids), persistent=False)
-        self.scale = getattr(stock, "embed_scale", torch.ones(())).item()  # Gemma's
+    def rows(self, start: int, stop: int) -> Tensor:
+        start, stop = min(max(start, 0), self.size), min(stop, self.size)
+        return self.base.read(self.name, start * self.width, stop * self.width).view(-1, self.width).float()
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        matches = tokens[..., None] == self.token_ids
-        trained = matches.to(self.token_rows.dtype) @ self.token_rows
-        return torch.where(matches.any(-1, keepdim=True), trained, F.embedding(tokens, self.weight)) * self.scale
+    @cached_property
+    def spread(self) -> tuple[Tensor, float]:
+        """The mean row, and a typical row's distance from it."""
+        starts = range(0, self.size, max(16, self.size * 16 // SAMPLED_ROWS))
+        sample = torch.cat([self.rows(start, start + 16) for start in starts]).double()
+        mean = sample.nanmean(0)
+        return mean.float(), float((sample - mean).norm(dim=1).nanmedian())
+
+    def indistinct(self, tokens: Collection[int]) -> set[int]:
+        """Those whose row is like zero, like the mean, or like a neighbour's or one at the vocabulary's end."""
+        (mean, typical), found = self.spread, set()
+        for token in tokens:
+            near = [(token - 32, token), (token + 1, token + 33), (max(self.size - 32, token + 1), self.size)]
+            others = torch.cat([*(self.rows(*each) for each in near), mean[None], 0 * mean[None]])
+            if ((others - self.rows(token, token + 1)).norm(dim=1) < ALIKE * typical).any():
+                found.add(token)
+        return found
+
+    def zero(self, tokens: set[int]) -> set[int]:
+        found: set[int] = set()
+        for start in {token - token % BLOCK_ROWS for token in tokens}:
+            small = self.rows(start, start + BLOCK_ROWS).norm(dim=1) <= ZERO * self.spread[1]
+            found.update((start + small.nonzero().flatten()).tolist())
+        return found & tokens
+
+    def new_row(self, token: int) -> Tensor:
+        """Drawn around the mean, so that such tokens differ from each other. It depends on the token alone."""
+        mean, typical = self.spread
+        return (
+            mean + torch.randn(self.width, generator=torch.Generator().manual_seed(token)) * typical / self.width**0.5
+        )
 
 
-def train_embeddings(scorer: Scorer, adapter: AdapterConfig) -> None:
-    stock, head = scorer.lm.get_input_embeddings(), scorer.lm.get_output_embeddings()
-    if adapter.embeddings == "all":
-        stock.weight.requires_grad = head.weight.requires_grad = True
-    if not (ids := adapter.token_ids):
-        return
-    if scorer.unpacked:
-        raise UserError("adapter.token_ids works with the packed model families only. Use adapter.embeddings=all.")
-    if max(ids) >= len(stock.weight) or len(set(ids)) < len(ids):
-        raise UserError(f"adapter.token_ids={ids} must be different ids below the vocabulary's {len(stock.weight)}.")
-    embedding = RowsEmbedding(stock, ids)
-    scorer.lm.set_input_embeddings(embedding)
-    head.token_ids = torch.tensor(ids)
-    tied = head.weight is stock.weight
-    head.token_rows = embedding.token_rows if tied else nn.Parameter(torch.empty_like(embedding.token_rows))
+class ResetRows:
+    """The base weights, with new values in these tokens' rows of the input embeddings."""
+
+    def __init__(self, base: Weights, lm: Any, tokens: list[int]) -> None:
+        self._base, self._table = base, Table(base, lm, lm.get_input_embeddings())
+        if max(tokens) >= self._table.size:
+            raise UserError(f"adapter.reset_ids={tokens} must be ids below the vocabulary's {self._table.size}.")
+        self._rows = {token * self._table.width: self._table.new_row(token) for token in tokens}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        values = self._base.read(name, start, stop)
+        for first, row in self._rows.items() if name == self._table.name else ():
+            low, high = max(first, start), min(first + len(row), stop)
+            if low < high:
+                values = values.slice_scatter(row[low - first : high - first].to(values), 0, low - start, high - start)
+        return values
 
 
-def settle_embeddings(config: Config, folder: Path, stop_token_ids: Sequence[int]) -> None:
-    """Resolve `adapter.embeddings=auto`, in place: train the rows of added tokens and of untrained stop tokens.
+def settle_embeddings(config: Config, folder: Path, stop_token_ids: Sequence[int], data: Split | None = None) -> None:
+    """Resolve `adapter.embeddings=auto` and `adapter.reset_ids` in place, for training on `data`.
 
-    Such a row is as good as equal to other unused rows, so no change to the decoder could single it out.
+    An untrained row of the head is as good as equal to other unused rows, so no change to the decoder could single
+    it out. A zero input row keeps the hidden state at zero, where every norm multiplies the gradient by
+    eps ** -0.5 until it overflows.
     """
     adapter, added = config.adapter, config.data.add_tokens
-    if adapter.name == "none" or adapter.embeddings != "auto":
-        return
     lm = build_skeleton(read_text_config(folder, config.model.overrides), torch.bfloat16)
-    untrained = untrained_rows(BaseWeights(folder, lm), stop_token_ids)
-    if added:
-        untrained += load_tokenizer(folder, added).convert_tokens_to_ids(added)
-    if not untrained:
-        return
-    if why_unpacked(lm.config):
-        adapter.embeddings = "all"
-    else:
-        adapter.token_ids = sorted({*adapter.token_ids, *untrained})
-    log.info("The base model never learned the tokens %s, so their embeddings are trained too.", untrained)
+    base = BaseWeights(folder, lm)
+    embeddings, head = (Table(base, lm, each) for each in (lm.get_input_embeddings(), lm.get_output_embeddings()))
+    special, targets, first = _tokens_in(data, embeddings.size)
+    zero = embeddings.zero(special | first)
+    if adapter.name != "none" and adapter.embeddings == "auto":
+        untrained = zero | head.indistinct({*stop_token_ids, *(special & targets)})
+        untrained.update(load_tokenizer(folder, added).convert_tokens_to_ids(added) if added else ())
+        if untrained:
+            log.info("The base model never learned the tokens %s, so their embeddings are trained.", sorted(untrained))
+            if has_plain_rows(lm):
+                adapter.token_ids = sorted({*adapter.token_ids, *untrained})
+            else:
+                adapter.embeddings = "all"
+    frozen = set() if adapter.trains_every_row else {*zero, *adapter.reset_ids} - {*adapter.token_ids}
+    if stuck := sorted(frozen & {*first, *adapter.reset_ids}):
+        raise UserError(
+            f"The embeddings of the tokens {stuck} are frozen, but must be trained: they are "
+            f"{'zero, and samples begin with them' if zero.issuperset(stuck) else 'in adapter.reset_ids'}. "
+            f"Set 'adapter.token_ids={sorted({*adapter.token_ids, *stuck})}'."
+        )
+    if reset := sorted(zero - frozen - {*adapter.reset_ids}):
+        adapter.reset_ids = sorted([*adapter.reset_ids, *reset])
+        log.info("The input embeddings of the tokens %s are zero, so they start from new values.", reset)
 
 
-def untrained_rows(base: BaseWeights, token_ids: Sequence[int]) -> list[int]:
-    """Those whose output row is like zero, like the mean, or like a neighbour's or one at the vocabulary's end."""
-    weight = base.lm.get_output_embeddings().weight
-    name = next(name for name, parameter in base.lm.named_parameters() if parameter is weight)
-    size, width = weight.shape
-
-    def rows(start: int, stop: int) -> Tensor:
-        start, stop = max(start, 0), min(stop, size)
-        return base.read(name, start * width, stop * width).view(-1, width).float()
-
-    sample = torch.cat([rows(start, start + 16) for start in range(0, size, max(16, size * 16 // SAMPLED_ROWS))])
-    mean = sample.mean(0, keepdim=True)
-    typical = (sample - mean).norm(dim=1).median()
-    untrained = []
-    for token in token_ids:
-        near = [rows(token - 32, token), rows(token + 1, token + 33), rows(max(size - 32, token + 1), size)]
-        distances = (torch.cat([*near, mean, 0 * mean]) - rows(token, token + 1)).norm(dim=1)
-        if distances.min() < ALIKE * typical:
-            untrained.append(token)
-    return untrained
+def _tokens_in(data: Split | None, size: int) -> tuple[set[int], set[int], set[int]]:
+    """The special tokens that occur, the tokens that are targets, and those that begin a sample."""
+    special, (used, targets, first) = set(), np.zeros((3, size), bool)
+    for store in (part.store for part in (data.parts if data else ())):
+        special.update(store.about["special_ids"])
+        first[store.tokens[np.cumsum(store.lengths, dtype=np.int64) - store.lengths]] = True
+        for start in range(0, len(store.tokens), BLOCK_TOKENS):
+            tokens = store.tokens[start : start + BLOCK_TOKENS]
+            used[tokens] = targets[tokens[store.trained[start : start + BLOCK_TOKENS]]] = True
+    occurring, as_targets, at_start = ({*np.flatnonzero(each).tolist()} for each in (used, targets, first))
+    return special & occurring, as_targets, at_start
