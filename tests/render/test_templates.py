@@ -1,5 +1,7 @@
 """Every original template in the trl package, against Transformers' own rendering of it."""
 
+import json
+
 import pytest
 
 from tests.render.kit import CHATS, DEEPSEEK_END, EOS, TEMPLATES, Kit, byte_tokenizer, reply, user
@@ -144,3 +146,31 @@ def test_named_templates_are_picked_by_tools():
     kit = Kit(tokenizer)
     for kind in ("plain", "reasoning", "call"):
         check("named", kit, *CHATS[kind])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
+def test_reasoning_has_one_form_under_a_template_with_a_thought_channel(name):
+    kit = Kit(name)
+    targets = kit.targets(*CHATS["reasoning"]) + kit.targets(*CHATS["reasoning_call"])
+    assert [target for target in targets if "<think>" in target or "\n<channel|>" not in target] == []
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_is_used(tmp_path, file):
+    stored = json.dumps({"chat_template": TEMPLATES["qwen2_5"]})
+    (tmp_path / file).write_text(stored)
+    tokenizer = byte_tokenizer(TEMPLATES["qwen2_5"])
+    tokenizer.chat_template, tokenizer.name_or_path = None, str(tmp_path)
+    assert (
+        Kit(tokenizer).renderer.template == Kit("qwen3", chat_template=stored).renderer.template == TEMPLATES["qwen2_5"]
+    )
+    (tmp_path / file).write_text(stored[:-9])
+    with pytest.raises(UserError, match=f"{file} is not a JSON object"):
+        Kit(tokenizer)
+
+
+def test_named_templates_without_a_default_are_listed():
+    tokenizer = byte_tokenizer(TEMPLATES["qwen2_5"])
+    tokenizer.chat_template = {"rag": TEMPLATES["qwen2_5"]}
+    with pytest.raises(UserError, match=r"\('rag'\) is called 'default'"):
+        Kit(tokenizer)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from trainer.config.base import Section, Switch
+from trainer.text import printable
 
 
 class Columns(Section):
@@ -25,6 +26,16 @@ class Columns(Section):
     text: str | None = None
     input_ids: str | None = None
     labels: str | None = None
+    ignore: list[str] = []  # columns, `message.FIELD` and `chat_template_kwargs.ARGUMENT`
+
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True, exclude={"ignore"})
 
 
 class Source(Section):
@@ -47,7 +58,7 @@ class Source(Section):
     @property
     def label(self) -> str:
         """Its name in logs and metrics."""
-        return self.name or PurePath(self.path).name.split(".")[0] or "data"
+        return printable(self.name or PurePath(self.path).name.split(".")[0] or "data")
 
 
 Paths = Annotated[list[Source], Field(min_length=1)] | Annotated[str, Field(min_length=1)] | None
@@ -75,6 +86,7 @@ class DataConfig(Section):
     template_args: dict[str, Any] = {}
     add_tokens: list[Annotated[str, Field(min_length=1)]] = []
     date: str | None = None
+    legacy_reading: bool = False  # for a run that began before rows were read as they are now
 
     @field_validator("date")
     @classmethod
@@ -111,4 +123,9 @@ class DataConfig(Section):
     def _sources(self, paths: Paths, inherited: set[str], **defaults: Any) -> list[Source]:
         defaults |= self.model_dump(include=inherited | {"columns"})
         entries = [Source(path=paths)] if isinstance(paths, str) else paths or []
-        return [Source(**(defaults | entry.model_dump(exclude_defaults=True))) for entry in entries]
+        sources = [Source(**(defaults | entry.model_dump(exclude_defaults=True))) for entry in entries]
+        for source, entry in zip(sources, entries, strict=True):
+            # Ignoring a column does not cost an entry the names in data.columns, nor the other way round.
+            ignore = list(dict.fromkeys(self.columns.ignore + entry.columns.ignore))
+            source.columns = Columns(**(entry.columns.named or self.columns.named), ignore=ignore)
+        return sources

@@ -16,16 +16,23 @@ _SPELLINGS = {
     "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatgpt"),
     "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
 }
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _READ = {"role", "content", "refusal", "tool_calls", "function_call", "weight", *REASONING_FIELDS}
 _MEDIA = re.compile("image|audio|video|^file|_file")
 # Any other key is metadata, unless its name says that it holds text, calls or a loss mask.
 _MEANINGFUL = re.compile(r"^(reasoning|think|thought|analysis|text$|value$|loss|mask|train|tool_?calls?$)")
-_EMPTY: tuple[object, ...] = (None, "", [], {})
+EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
 class BadRow(Exception):
     """A row that cannot be trained on. The message is the cause; the reader adds the file and line."""
+
+
+class Unread(BadRow):
+    """Part of the row would be lost. The cause is followed by the names that `data.columns.ignore` takes for it."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,10 @@ class Chat:
     template_args: dict[str, Any]
     context: int = 0  # so many messages are a given prompt, whose assistant turns are not answers
 
+    @property
+    def tool_names(self) -> set[str]:
+        return {tool["function"]["name"] for tool in self.tools or ()}
+
 
 def parse_chat(messages: object, tools: object = None, template_args: object = None) -> Chat:
     """Check one conversation. Each argument may also be JSON text, as in a CSV cell."""
@@ -63,9 +74,16 @@ def parse_chat(messages: object, tools: object = None, template_args: object = N
         try:
             parsed.append(_message(message))
         except BadRow as error:
-            raise BadRow(f"message {number}: {error}") from None
-    definitions = [_tool(tool) for tool in _items(tools, "tools")]
-    return Chat(parsed, definitions or None, _template_args(template_args))
+            raise type(error)(f"message {number}: {error}", *error.args[1:]) from None
+    return Chat(parsed, parse_tools(tools) or None, _template_args(template_args))
+
+
+def parse_tools(tools: object) -> list[dict[str, Any]]:
+    return [_tool(tool) for tool in _items(tools, "tools")]
+
+
+def parse_calls(calls: object) -> list[ToolCall]:
+    return [_call(call) for call in _items(calls, "tool_calls")]
 
 
 def _message(raw: object) -> Message:
@@ -74,7 +92,7 @@ def _message(raw: object) -> Message:
     if len(raw) == 2 and type(text := raw.get("content")) is str and "think>" not in text:
         return Message(_role(raw.get("role")), text)  # nearly every message
     # Columnar files give every message every key, with null where it had none.
-    fields = {str(key).strip().lower(): value for key, value in raw.items() if value not in _EMPTY}
+    fields = {str(key).strip().lower(): value for key, value in raw.items() if value not in EMPTY}
     role = _role(fields.get("role"))
     # An empty list or object is a result, when a tool returns it.
     given = raw["content"] if role == "tool" and "content" in raw else fields.get("content", fields.get("refusal"))
@@ -94,7 +112,7 @@ def _message(raw: object) -> Message:
 
 
 def _role(value: object) -> str:
-    role = _ROLES.get(value.strip().lower()) if isinstance(value, str) else None
+    role = ROLES.get(value.strip().lower()) if isinstance(value, str) else None
     if role is None:
         raise BadRow(f"`role` is {_brief(value)}; use system, user, assistant or tool")
     return role
@@ -188,7 +206,8 @@ def _extra(fields: dict[str, Any]) -> dict[str, Any]:
     extra = {key: value for key, value in fields.items() if key not in _READ}
     _refuse_media(*extra)
     for key in filter(_MEANINGFUL.match, extra):
-        raise BadRow(f"`{key}` would be lost; use `content`, `reasoning_content`, `tool_calls` or `weight`")
+        cause = f"`{key}` would be lost; use `content`, `reasoning_content`, `tool_calls` or `weight`"
+        raise Unread(cause, f"message.{key}")
     return extra
 
 
@@ -200,7 +219,7 @@ def _call(raw: object) -> ToolCall:
     if not isinstance(arguments, dict | None):
         raise BadRow(f"the `arguments` of {function['name']} must be a JSON object, not {_brief(arguments)}")
     for key in function.keys() - {"name", "arguments", "parameters", "args", "id", "type", "index"}:
-        if function[key] not in _EMPTY:
+        if function[key] not in EMPTY:
             raise BadRow(f"`{key}` in `tool_calls` would be lost; a call has `name` and `arguments`")
     return ToolCall(function["name"], arguments or {}, _text(raw.get("id"), "id") or None)
 
@@ -239,7 +258,7 @@ def _template_args(value: object) -> dict[str, Any]:
 
 def _items(value: object, name: str) -> list[Any]:
     value = _decoded(value, name)
-    if value in _EMPTY:
+    if value in EMPTY:
         return []
     return value if isinstance(value, list) else [value]
 

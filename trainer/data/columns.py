@@ -51,15 +51,19 @@ class Layout:
     columns: dict[str, str]  # field -> the row's column
     media: list[str]
     unused: list[str]
-    chosen_by_user: bool  # `data.columns` names the column that marks the shape
+    named: set[str]  # the fields whose columns the user chose
+    ignored: list[str]
 
 
 class Layouts:
     """The layout for each set of column names, given the user's own names for fields."""
 
     def __init__(self, columns: Columns) -> None:
-        self.named: dict[str, str] = columns.model_dump(exclude_none=True)
+        self.named, self.ignored = columns.named, [plain(name) for name in columns.ignore]
         self._of = functools.lru_cache(maxsize=256)(self._recognise)
+
+    def without_ignored(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in row.items() if plain(name) not in self.ignored} if self.ignored else row
 
     def of(self, row: dict[str, Any]) -> Layout:
         """Null columns have no say, as files of mixed shapes are full of them, unless nothing else fits."""
@@ -70,7 +74,7 @@ class Layouts:
 
     def is_header(self, cells: list[str]) -> bool:
         try:
-            self._of(tuple(cells))
+            self._of(tuple(self.without_ignored(dict.fromkeys(cells))))
         except BadRow:
             return False
         return True
@@ -78,7 +82,12 @@ class Layouts:
     def _recognise(self, names: tuple[str, ...]) -> Layout:
         found = self._candidates(names)
         fitting = [shape for shape, (mark, _) in SHAPES.items() if found[mark]]
-        if not (found["prompt"] or found["input"]) and "exchange" in fitting:
+        asked = found["prompt"] or found["input"]
+        if asked and not fitting:  # too common a name for notes to compete with the others
+            found["completion"] = [name for name in names if plain(name) == "answers"]
+            fitting = ["exchange"] if found["completion"] else []
+        # A column that the user names as the completion may hold the whole conversation.
+        if "exchange" in fitting and not (asked or ("completion" in self.named and not found["messages"])):
             fitting.remove("exchange")
         if not fitting:
             raise BadRow(
@@ -94,13 +103,8 @@ class Layouts:
             _settle_prompt(found)
         columns = {field: _only(field, found[field]) for field in fields if found[field]}
         media = [name for name in names if plain(name) in MEDIA]
-        return Layout(
-            shape,
-            columns,
-            media,
-            [name for name in names if name not in columns.values()],
-            SHAPES[shape][0] in self.named,
-        )
+        unused = [name for name in names if name not in columns.values()]
+        return Layout(shape, columns, media, unused, set(self.named), self.ignored)
 
     def _candidates(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         taken = {plain(name) for name in self.named.values()}

@@ -10,10 +10,11 @@ import numpy as np
 from trainer.cache import digest
 from trainer.config import Config
 from trainer.config.data import DataConfig, Source
+from trainer.data.columns import plain
 from trainer.data.lookup import TokenCache
 from trainer.data.split import Part, Split
 from trainer.data.store import Store
-from trainer.data.summary import describe, summarize
+from trainer.data.summary import IGNORED, describe, summarize
 from trainer.errors import UserError
 
 BAD_ROWS_SHOWN = 5
@@ -61,6 +62,7 @@ def load_corpus(config: Config) -> Corpus:
 
     train, held = load(data.train_sources, False), load(data.eval_sources, True)
     stores = [part.store for part in train.parts + held.parts]
+    _check_ignored(stores, data)
     if data.eval_fraction and not data.eval_sources:
         train, held = train.hold_out(data.eval_fraction)
     summary = summarize(train, held, stores, data)
@@ -85,12 +87,22 @@ def _check_rows(store: Store, source: Source, data: DataConfig) -> None:
         advice = "" if bad == rows else "\nFix them, or leave them out with data.skip_bad_rows=true."
         listing = "".join(f"\n  {line}" for line in shown)
         raise UserError(f"{bad:,} of the {rows:,} rows in {source.path} cannot be used:{listing}{advice}")
-    for field, name in source.columns.model_dump(exclude_none=True).items():
+    for field, name in source.columns.named.items():
         if field not in store.about["fields"]:
             raise UserError(
                 f"data.columns.{field}={name} is used by no row of {source.path}. Check the name. "
-                f"Columns not used: {', '.join(map(repr, store.about['unused_columns'])) or 'none'}."
+                f"Columns not used: {', '.join(map(repr, store.about['unused_columns'])) or 'none'}. "
+                f"To leave a column out, name it in data.columns.ignore, as in data.columns.ignore=[{field}]."
             )
+
+
+def _check_ignored(stores: list[Store], data: DataConfig) -> None:
+    """A mistyped name would leave its column in use."""
+    fields = {field for store in stores for field in store.about["fields"]}
+    for source in data.train_sources:
+        for name in source.columns.ignore:
+            if IGNORED + plain(name) not in fields and not name.startswith(("message.", "chat_template_kwargs.")):
+                raise UserError(f"data.columns.ignore names {name!r}, and no row has such a column. Check the name.")
 
 
 def _check_lengths(store: Store, source: Source, data: DataConfig) -> None:

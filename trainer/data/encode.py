@@ -1,5 +1,6 @@
 """A run of rows -> a block of the store. This is the work that is spread over the cores."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +9,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from trainer.data.chat import BadRow, Chat
-from trainer.data.columns import Layouts
-from trainer.data.files import Raw, parse_row
+from trainer.data.chat import BadRow, Chat, Unread
+from trainer.data.columns import Layouts, plain
+from trainer.data.files import Ambiguous, Raw, parse_row
 from trainer.data.render import Renderer, Turn, merge_turns
 from trainer.data.sample import Sample
 from trainer.data.shapes import Content, convert
 from trainer.data.store import ARRAYS, Block
+from trainer.data.summary import IGNORED, UNDEFINED
 from trainer.data.tokenizer import ModelFacts
 
 Dropped = list[tuple[int, int]]  # the length and the targets of each over-long turn or pair
@@ -57,12 +59,14 @@ class Encoder:
             try:
                 if isinstance(content, list):
                     drafts = self._chats(content[0], [next(rendered) for _ in content], too_long)
+                    if undefined := _undefined_tools(content[0]):
+                        block.counts.update(["undefined_tool_rows", *(UNDEFINED + name for name in undefined)])
                 elif isinstance(content, str):
                     drafts = self._text(content, next(texts))
                 else:
                     drafts = self._tokens(content, too_long)
             except BadRow as error:
-                block.bad.append((chunk.file, line, str(error)))
+                block.bad.append((chunk.file, line, self._explain(error)))
                 continue
             records += [(line, draft) for draft in drafts]
             block.counts["too_long_rows"] += not drafts
@@ -72,18 +76,30 @@ class Encoder:
         return block
 
     def _convert(self, chunk: Chunk, block: Block) -> list[tuple[int, Content]]:
-        contents = []
+        contents, legacy = [], self.renderer.options.legacy_reading
         for line, raw in chunk.rows:
             try:
-                row = parse_row(raw)
+                whole = parse_row(raw.args[1] if legacy and isinstance(raw, Ambiguous) else raw)
+                row = self.layouts.without_ignored(whole)
+                block.fields.update(IGNORED + plain(name) for name in whole.keys() - row.keys())
                 layout = self.layouts.of(row)
                 self._check_objective(layout.shape == "pair")
-                contents.append((line, convert(row, layout, chunk.table)))
+                content = convert(row, layout, chunk.table, legacy)
+                contents.append(
+                    (line, list(map(self.renderer.read, content)) if isinstance(content, list) else content)
+                )
                 block.fields.update(layout.columns)
                 block.unused_columns.update(name for name in layout.unused if row[name] is not None)
             except BadRow as error:
-                block.bad.append((chunk.file, line, str(error)))
+                block.bad.append((chunk.file, line, self._explain(error)))
         return contents
+
+    def _explain(self, error: BadRow) -> str:
+        if not isinstance(error, Unread):
+            return str(error)
+        names = [*self.layouts.ignored, *map(plain, error.args[1:])]
+        listed = ",".join(name if re.fullmatch(r"[\w.]+", name, re.ASCII) else repr(name) for name in names)
+        return f"{error}, or ignore it with data.columns.ignore=[{listed}]"
 
     def _check_objective(self, pair: bool) -> None:
         if pair and not self.pairs:
@@ -140,6 +156,13 @@ class Encoder:
 
 def _targets(sample: Sample | Turn) -> int:
     return int(np.count_nonzero(sample.trained))
+
+
+def _undefined_tools(chat: Chat) -> set[str]:
+    """The tools that are called, and are neither among the row's own nor named in its system prompt."""
+    called = {call.name for message in chat.messages for call in message.tool_calls} - chat.tool_names
+    system = "".join(message.content for message in chat.messages if message.role == "system" and not chat.tools)
+    return {name for name in called if not re.search(rf"\b{re.escape(name)}\b", system)}
 
 
 def _prompt(chat: Chat) -> int:

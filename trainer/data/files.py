@@ -21,6 +21,10 @@ MAX_DEPTH = 64
 TOO_BIG = f"the row is longer than the limit of {MAX_ROW:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 NOT_UTF8 = "the text is not valid UTF-8; save the file as UTF-8"
+STRAY_QUOTE = (
+    'a cell opens a quote (") that only a later line closes, and the lines between look like rows; if they are, '
+    'put that cell in "..." and double its own quote, and if not, save the file as CSV or JSONL'
+)
 HEADER_SEARCH_LINES = 20
 
 # JSON text that is still to be parsed (by a worker), a parsed row, or why there is no row.
@@ -28,6 +32,13 @@ Raw = str | dict[str, Any] | BadRow
 # Each with its line number; in Parquet and Arrow files, its row number.
 Rows = Iterator[tuple[int, Raw]]
 IsHeader = Callable[[list[str]], bool]
+
+
+class Ambiguous(BadRow):
+    """A row that could be several. The cause is followed by the row, as its quotes would have it."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 def _zstd(path: Path) -> Any:
@@ -195,12 +206,13 @@ def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
     )
     header = [name.strip() for name in header]
     if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{path}:{skipped}: two columns are called '{repeated[0]}'. Rename one.")
+        raise UserError(f"{path}:{skipped}: two columns are called {repeated[0]!r}. Rename one.")
     line = skipped + 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-                yield line, _table_row(header, cells)
+                row = _table_row(header, cells)
+                yield line, Ambiguous(STRAY_QUOTE, row) if delimiter == "\t" and _hides_rows(cells) else row
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -220,6 +232,13 @@ def _find_header(lines: list[str], delimiters: str, is_header: IsHeader) -> tupl
     # With no known header, the rows are reported with the columns of the first line that has several.
     wide = [candidate for candidate in candidates if len(candidate[2]) > 1]
     return next(iter(known or wide or candidates), (0, ",", []))
+
+
+def _hides_rows(cells: list[str]) -> bool:
+    """Whether each line of a quoted cell is a whole row. Many programs write tabs between cells and quote nothing."""
+    lines = [line for line in "\t".join(cells).split("\n") if line]
+    indented = any(line.startswith("\t") for line in lines[1:])  # as code is
+    return len(lines) > 1 and not indented and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)
 
 
 def _table_row(header: list[str], cells: list[str]) -> Raw:

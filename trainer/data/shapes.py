@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.chat import REASONING_FIELDS, BadRow, Chat, parse_chat
+from trainer.data.chat import REASONING_FIELDS, BadRow, Chat, Unread, parse_chat
 from trainer.data.columns import MASKS, Layout
 from trainer.data.files import Number, parse_json
 from trainer.data.sample import Sample
-from trainer.data.unused import check_answered, check_unused
+from trainer.data.spellings import ANSWERS, check_closing_tags, respell
+from trainer.data.unused import check_answered, check_kept, check_meaning, check_unused
 
 IGNORED_LABEL = -100
 # Every turn is rendered with its history, so the work grows with the square of a chat's length.
@@ -27,14 +28,28 @@ Content = list[Chat] | str | Sample
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 
 
-def convert(row: dict[str, Any], layout: Layout, table: bool) -> Content:
+def convert(row: dict[str, Any], layout: Layout, table: bool, legacy: bool = False) -> Content:
     """`table` says that the row is from a CSV or TSV file, where every value is text."""
     if media := [name for name in layout.media if row[name]]:
-        raise BadRow(f"the column '{media[0]}' holds images, audio or video; only text can be trained")
+        raise Unread(
+            f"the column '{media[0]}' holds images, audio or video, and only text is trained; remove it", *media
+        )
     check_unused(row, layout)
     fields = {field: row[name] for field, name in layout.columns.items() if row[name] not in (None, "")}
-    if table:
-        fields |= {field: parse_json(cell) for field, cell in fields.items() if _MESSAGES_AS_TEXT.match(cell)}
+    if legacy:
+        lists = {field: parse_json(cell) for field, cell in fields.items() if table and _MESSAGES_AS_TEXT.match(cell)}
+        return _content(fields | lists, row, layout)
+    if layout.shape not in ("text", "tokens"):
+        fields = respell(fields, layout, table)
+        check_closing_tags(fields)
+    content = _content(dict(fields), row, layout)
+    if isinstance(content, list) and ("messages" in fields or any(isinstance(fields.get(f), list) for f in ANSWERS)):
+        check_kept(fields, layout, content[0])
+    check_meaning(row, layout, content)
+    return content
+
+
+def _content(fields: Fields, row: dict[str, Any], layout: Layout) -> Content:
     if layout.shape == "text":
         return _text(_required(fields, "text"), "text")
     if layout.shape == "tokens":

@@ -4,6 +4,7 @@ import glob
 import itertools
 import json
 import logging
+import os
 import re
 from pathlib import Path
 from typing import TypeVar
@@ -14,12 +15,16 @@ from trainer.data.builtin import BUILTIN
 from trainer.data.files import FORMATS, file_format, read_rows
 from trainer.errors import UserError, suggest
 from trainer.hub import Repo, find_repo
+from trainer.text import printable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 KINDS = "JSONL, JSON, CSV, TSV, Parquet or Arrow"
-HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval|evaluation)(?![a-z])")
+SPLIT_NAME = re.compile(
+    r"(?<![a-z])(?:(train(?:ing)?)|test(?:ing)?|val|valid|validation|dev|eval|evaluation|h[eo]ld_?out)"
+    r"(?:set|data|split)?(?![a-z])"
+)
 
 
 def dataset_repo(source: Source, cache_dir: Path, download: bool = True) -> Repo | None:
@@ -79,47 +84,62 @@ def _folder_files(folder: Path, source: Source, evaluation: bool) -> list[Path]:
     files = _data_files(glob.glob(f"{glob.escape(str(folder))}/**", recursive=True))
     card = folder / "README.md"
     has_card = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE)
-    held = {file.resolve() for file in files if _named_held_out(str(file.relative_to(folder)))}
+    held = any(_held_out(str(file.relative_to(folder))) for file in files)
     if not files or not (source.subset or source.split or has_card or held):
         return files
     # Laid out like a hub repository. Reading all of it would train on its test set.
     splits = _splits(str(folder.absolute()), source)
     placed = {Path(name).resolve() for names in splits.values() for name in names}
-    if len(files) > 1:  # `datasets` knows only lower-case names, and takes any others for training data
-        placed -= held & {Path(name).resolve() for name in splits.get("train", [])}
+    remedy = "Name the files to read in data.path and data.eval_path, each with a path, a glob or a list."
     if not has_card and (stray := [file for file in files if file.resolve() not in placed]):
-        raise UserError(
-            f"Some files in {folder} are named like held-out data, and {stray[0]} is in no split. "
-            f"Name the files to read with a glob, such as '{folder}/*.jsonl', or with a list."
-        )
+        raise UserError(f"Some files in {folder} are named like held-out data, and {stray[0]} is in no split. {remedy}")
     chosen = _choose_split(splits, source, evaluation)
+    if chosen is splits.get("train"):
+        _check_unmixed([os.path.relpath(name, folder.absolute()) for name in chosen], source, remedy)
     log.info("Reading one split of %s: %d of its %d files.", folder, len(chosen), len(files))
     return [_readable(Path(name)) for name in chosen]
 
 
-def _named_held_out(name: str) -> bool:
-    """As `test.jsonl`, `TEST.jsonl` and `myTestSet.jsonl` are."""
-    return HELD_OUT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()) is not None
+def _held_out(name: str) -> bool | None:
+    """True for `TEST.jsonl`, `myTestSet.jsonl` and `Dev/0.jsonl`, False for `eval/Train.jsonl`, None for `0.jsonl`."""
+    words = list(SPLIT_NAME.finditer(re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()))
+    return not words[-1][1] if words else None
+
+
+def _check_unmixed(names: list[str], source: Source, remedy: str) -> None:
+    """`datasets` knows only some lower-case names of splits, and takes any other files for training data."""
+    kinds = [_held_out(name) for name in names]
+    # Such a word may only be a topic, as in `unit_test.jsonl`, if no file beside it is named for training.
+    if True in kinds and (False in kinds or (None in kinds and not source.split)):
+        raise UserError(
+            f"The training split of {source.path} includes {printable(names[kinds.index(True)])}, which is named "
+            f"like held-out data. {remedy}" + ("" if False in kinds else " To read them all, set data.split=train.")
+        )
 
 
 def _hub_files(repo: Repo, source: Source, evaluation: bool) -> list[Path]:
     commit = repo.commit()
     key = digest(repo.id, commit, source.subset, source.split, source.limit, evaluation)
+    remedy = f"Download it with `hf download {repo.id} --repo-type dataset`, and name the files to read in data.path."
     note = repo.cache_dir / "splits" / f"{key}.json"
     if (names := read_note(note)) is None:
         with repo.online(f"its split '{source.split}'" if source.split else "its files"):
             splits = _splits(repo.id, source, commit)
         urls = _choose_split(splits, source, evaluation)
         names = [str(_readable(Path(url.partition(f"@{commit}/")[2]))) for url in urls]
-        held = [name for name in names if _named_held_out(name)]
-        if list(splits) == ["train"] and not source.split and 0 < len(held) < len(names):
+        if urls is splits.get("train"):
+            _check_unmixed(names, source, remedy)
+        elif not (evaluation or source.split) and all(map(_held_out, names)):
+            # As for `Train.jsonl` beside `test.jsonl`, where `datasets` finds only the second.
             raise UserError(
-                f"The one split of {repo.id} includes {held[0]}, which is named like held-out data. Download the "
-                "files with `hf download` and name those to read, or set data.split=train to read them all."
+                f"The only split of {repo.id} that `datasets` finds is held-out data ({printable(names[0])}). "
+                f"{remedy} To train on it, set data.split={next(iter(splits))}."
             )
         if source.limit:
             names = _enough_files(repo, names, source.limit)
         write_note(note, names)
+    elif source.split in (None, "train") and not evaluation:  # the note may be older than the check
+        _check_unmixed(names, source, remedy)
     return _fetch(repo, names)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from trainer.data.sample import Record
 from trainer.data.store import RECORD, Store
 from trainer.errors import UserError
+from trainer.text import printable
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Split(Sequence[Record]):
         number = bisect.bisect_right(self._starts, chosen) - 1
         part = self.parts[number]
         row = int(part.rows[chosen - self._starts[number]])
-        return Record(part.store.samples(row), part.name, part.store.origin(row), chosen)
+        return Record(part.store.samples(row), part.name, printable(part.store.origin(row)), chosen)
 
     def column(self, name: str) -> NDArray[Any]:
         """One field of `store.RECORD` for every record: [records]."""

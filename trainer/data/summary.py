@@ -10,6 +10,9 @@ from trainer.data.split import Split
 from trainer.data.store import Store
 
 SKIPPED_ROWS_SHOWN = 10
+TOOLS_SHOWN = 5
+# Prefixes: of an ignored column among a store's fields, and of an undefined tool among its counts.
+IGNORED, UNDEFINED = "ignored:", "undefined:"
 
 
 def summarize(train: Split, held: Split, stores: list[Store], data: DataConfig) -> dict[str, Any]:
@@ -34,6 +37,10 @@ def summarize(train: Split, held: Split, stores: list[Store], data: DataConfig) 
         "turns": {mode: int(train.column(mode).sum()) for mode in ("thinking_on", "thinking_off")},
         "default_thinking": stores[0].about["default_thinking"],
         "unused_columns": sorted({name for store in stores for name in store.about["unused_columns"]}),
+        "undefined_tool_rows": sum(store.counts["undefined_tool_rows"] for store in stores),
+        "undefined_tools": sorted(
+            {key.removeprefix(UNDEFINED) for store in stores for key in store.counts if key.startswith(UNDEFINED)}
+        )[:TOOLS_SHOWN],
         "leaked_eval_records": len(leaked(train, held)),
     }
 
@@ -65,6 +72,12 @@ def describe(summary: dict[str, Any]) -> list[str]:
         )
     if names := summary["unused_columns"]:
         lines.append(f"Columns not used: {', '.join(map(repr, names))}.")
+    if count := summary["undefined_tool_rows"]:
+        lines.append(
+            f"{count:,} rows call a tool that they do not define, such as "
+            f"{', '.join(map(repr, summary['undefined_tools']))}. The model learns to call it without seeing it; "
+            "list it in the row's `tools` if it will be offered at inference."
+        )
     return lines + _thinking(summary) + _losses(summary)
 
 

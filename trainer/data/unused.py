@@ -1,29 +1,120 @@
-"""Refuses a row if a column that its shape does not read would change what the row means."""
+"""Refuses a row if a column or a message's field that is not read would change what the row means."""
 
 import re
 from typing import Any
 
-from trainer.data.chat import BadRow, Chat
+from trainer.data.chat import ROLES, BadRow, Chat, Unread
 from trainer.data.columns import MASKS, NAMES, Layout, plain
 from trainer.data.files import Number
+from trainer.data.spellings import texts
 
 _PER_TOKEN = re.compile("mask|label|loss|weight")
 _MASK_NAMES = {name for field in ("labels", *MASKS) for name in NAMES[field]}
 
+# What a name says that it holds. Any other name is metadata.
+_KINDS = {
+    "role": r"(author_|message_)?role|speaker|from|sender",
+    "system": r"(sys|system)(_?(prompt|message|msg|instruction|content|text|role))?s?|preamble"
+    r"|(developer|custom)_(prompt|message|instruction)s?",
+    "tools": r"((available|xml|python)_)?(tools?|functions|apis)"
+    r"|(tool|function|api)s?_(list|json|def|definition|declaration|description|schema|spec)s?",
+    "calls": r"(tool|function|api)_?(call|use|result|response|output)s?|recipient|observations?",
+    "label": r"(\w+_)?label|labels|kto_tag|thumbs_up|verdict|winner|preference"
+    r"|(is_)?(correct|desirable|good|accepted|approved|preferred|chosen|safe|valid)|correctness",
+    "veto": r"(is_)?(incorrect|wrong|undesirable|bad|unsafe|masked)|is_rejected",
+    "reward": r"reward",
+    "weight": r"((loss|sample|example|train|training)_)?(weight|mask)s?|loss_scale|trainable",
+    "answer": r"((final|correct|corrected|revised|edited|gold|ideal|expected|target|best|model|assistant|bot|chosen"
+    r"|rejected)_)?(completion|output|response|answer|solution|reply|replies|target)s?(_?(\d+|[ab]|text))?"
+    r"|assistant|chosen|rejected(_messages)?|(non_)?preferred_output|ground_truth",
+    "prompt": r"(user_|follow_?up_)?(prompt|instruction|question|problem|query|input)s?(_?\d+|_text)?|user",
+    "context": r"contexts?|passages?|documents|choices|options|(chat_|conversation_)?history|turns|dialog(ue)?",
+    "media": r"(image|img|audio|video)s?_(url|path|file)s?",
+}
+_KIND = re.compile("|".join(f"(?P<{kind}>{names})" for kind, names in _KINDS.items()))
+_YES = {"true", "1", "1.0", "yes", "good", "correct", "desirable", "positive", "chosen", "accepted", "safe"}
+_NO = {"false", "0", "0.0", "-1", "no", "bad", "incorrect", "undesirable", "negative", "rejected", "unsafe"}
+# kind -> what it holds, and the key of `data.columns` that reads it
+_HOLDS = {
+    "role": ("a role", None),
+    "system": ("a system prompt", "system"),
+    "tools": ("tools", "tools"),
+    "calls": ("a tool's call or result", None),
+    "label": ("a label", None),
+    "weight": ("a weight or a mask", None),
+    "answer": ("an answer", "completion"),
+    "prompt": ("part of the prompt", "input"),
+    "context": ("part of the prompt", "input"),
+    "media": ("an image, audio or video", None),
+}
+_VERDICTS = ("veto", "reward")
+_REFERENCES = re.compile(r"((final|correct|gold|expected)_)?(answer|solution)s?|ground_truth")
+
+
+def meaning(name: str, value: Any) -> str | None:
+    """The kind of a column or field, if leaving it out could change what is trained."""
+    found = _KIND.fullmatch(plain(name))
+    if not found or not any(text not in ("[]", "{}") for text in texts(value)):
+        return None
+    kind, word = str(found.lastgroup), _word(value)
+    harmless = {
+        "role": plain(name) in ("from", "sender") and word not in ROLES,
+        "label": word in _YES or (plain(name).endswith("_label") and word not in _NO),
+        "veto": word not in _YES,
+        "answer": value is False,
+        "reward": not re.fullmatch(r"-[\d.]+(e.*)?|0(\.0*)?|false", word),
+        "weight": word in _YES,
+    }
+    return None if harmless.get(kind) else kind
+
+
+def lost(kind: str, value: Any) -> str:
+    """Why a value of this kind cannot just be left out."""
+    if kind in _VERDICTS or (kind == "label" and _word(value) in _NO):
+        return f"is {_word(value)}, which marks an unwanted answer"
+    return f"holds {_HOLDS[kind][0]}, which would be lost"
+
+
+def check_meaning(row: dict[str, Any], layout: Layout, content: object) -> None:
+    """A column is only a note if the row says all of it anyway, or if the user has chosen another in its place."""
+    kinds = {name: kind for name in layout.unused if (kind := meaning(name, row[name]))}
+    if layout.shape == "text":  # its label is a class, whichever the value
+        kinds |= {name: "answer" for name in layout.unused if plain(name) == "label" and row[name] not in (None, "")}
+    kinds = {name: kind for name, kind in kinds.items() if not _is_note(name, kind, layout, content)}
+    if not kinds:
+        return
+    said = _said(content)
+    quoted = ("system", "answer", "prompt", "context")
+    repeated = [
+        name for name in kinds if kinds[name] in quoted and plain(name) != "label" and _repeats(row[name], said)
+    ]
+    names = [name for name in kinds if name not in repeated]
+    if names:
+        name, kind = names[0], kinds[names[0]]
+        raise Unread(f"'{name}' {lost(kind, row[name])}; {_remedy(name, kind, layout)}", *names)
+
+
+def check_kept(fields: dict[str, Any], layout: Layout, chat: Chat) -> None:
+    """For a conversation that was given whole, beside columns that should only repeat its start."""
+    said = _said([chat])
+    for field in ("prompt", "input", "history"):
+        if isinstance(fields.get(field), str | list) and not _repeats(fields[field], said):
+            name = layout.columns.get(field) or layout.columns["input"]
+            cause = f"'{name}' is not in the row's conversation, and would be lost; add it to the messages"
+            if layout.shape == "exchange" and "completion" not in layout.named:
+                raise BadRow(f"{cause}, or train those alone with data.columns.messages={layout.columns['completion']}")
+            raise Unread(cause, name)
+
 
 def check_unused(row: dict[str, Any], layout: Layout) -> None:
     for name in layout.unused:
-        value = row[name]
-        if isinstance(value, list | dict) or (kind := plain(name)) not in ("weight", "label"):
-            continue
-        text = (value.text if isinstance(value, Number) else str(value)).strip().lower()
-        if kind == "weight" and text in ("0", "0.0", "false"):
-            raise BadRow(f"'{name}' is 0, so the row is not to be trained; remove the row, or that column")
-        if kind == "label" and text == "false" and layout.shape != "text":
-            raise BadRow(f"'{name}' is false, which marks an unwanted answer; remove the row, or that column")
+        if (kind := plain(name)) == "weight" and _word(row[name]) in ("0", "0.0", "false"):
+            raise Unread(f"'{name}' is 0, so the row is not to be trained; remove the row", name)
+        if kind == "label" and _word(row[name]) == "false" and layout.shape != "text":
+            raise Unread(f"'{name}' {lost(kind, False)}; remove the row", name)
     if layout.shape == "tokens":
         _check_masks(row, layout)
-    elif layout.shape == "text" and not layout.chosen_by_user and _filled(row, "prompt"):
+    elif layout.shape == "text" and "text" not in layout.named and _filled(row, "prompt"):
         for name in row:
             if plain(name) in NAMES["completion"]:
                 raise BadRow(f"the {name} column is empty; to train the text alone, set data.columns.text")
@@ -35,10 +126,55 @@ def check_answered(chat: Chat, row: dict[str, Any]) -> None:
         raise BadRow(f"the messages end in a user's turn; if '{name}' answers it, set data.columns.completion={name}")
 
 
+def _is_note(name: str, kind: str, layout: Layout, content: Any) -> bool:
+    if layout.shape == "tokens":  # any text is what the tokens were made from
+        return kind not in ("label", "weight", *_VERDICTS)
+    if layout.shape == "text":
+        return "text" in layout.named or kind in ("media", "reward")
+    if kind == "answer":
+        # Beside whole conversations, a reference answer is what they were checked against.
+        whole = layout.shape != "exchange" and content[0].messages[-1].role == "assistant"
+        return bool(layout.named & {"completion", "chosen"}) or (whole and bool(_REFERENCES.fullmatch(plain(name))))
+    if kind == "prompt":
+        return "prompt" in layout.named or (layout.shape == "messages" and plain(name) in ("prompt", "problem", "user"))
+    return kind in layout.named or (kind == "reward" and layout.shape == "pair")
+
+
+def _remedy(name: str, kind: str, layout: Layout) -> str:
+    if layout.shape == "text" and kind in ("label", "answer"):
+        return (
+            f"train it as the answer with data.columns.prompt={layout.columns['text']} data.columns.completion={name}"
+        )
+    if kind in ("label", *_VERDICTS):
+        return "remove the rows that are not to be trained"
+    field = _HOLDS[kind][1]
+    if field and (layout.shape == "exchange" or (field in ("system", "tools") and layout.shape != "text")):
+        return f"read it with data.columns.{field}={name}"
+    return "write the row as `messages` that hold it"
+
+
+def _said(content: object) -> str:
+    if not isinstance(content, list):
+        return str(content)
+    return "\n".join(
+        f"{message.reasoning}\n{message.content}\n{' '.join(texts([vars(call) for call in message.tool_calls]))}"
+        for chat in content
+        for message in chat.messages
+    )
+
+
+def _repeats(value: Any, said: str) -> bool:
+    return all(piece.strip() in said for text in texts(value) for piece in re.split("</?think>", text))
+
+
+def _word(value: Any) -> str:
+    return (value.text if isinstance(value, Number) else str(value))[:40].strip().lower()
+
+
 def _check_masks(row: dict[str, Any], layout: Layout) -> None:
     for name in layout.unused:
         if _PER_TOKEN.search(plain(name)) and str(row[name]).lstrip().startswith("["):
-            raise BadRow(f"'{name}' would be lost; say what is trained in `labels` or `loss_mask`")
+            raise Unread(f"'{name}' would be lost; say what is trained in `labels` or `loss_mask`", name)
     masks = [name for name in row if plain(name) in _MASK_NAMES or name == layout.columns.get("labels")]
     if masks and all(row[name] in (None, "") for name in masks):
         raise BadRow(f"the {masks[0]} column is empty; fill it, or remove it to train every token")

@@ -15,6 +15,7 @@ class RenderOptions:
     train_on: Literal["assistant", "last", "all"] = "assistant"
     template_args: dict[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
+    legacy_reading: bool = False
 
     @property
     def forced_thinking(self) -> bool | None:

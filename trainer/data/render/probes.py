@@ -52,7 +52,7 @@ class Switch(NamedTuple):
     off: Any
 
 
-_SWITCHES = (
+SWITCHES = (
     Switch("enable_thinking", True, False),
     Switch("thinking", True, False),
     Switch("thinking_mode", "thinking", "chat"),
@@ -69,7 +69,7 @@ class Prober:
         self._choose_forms()
         self.switch, self.default_thinking = self._find_switch()
         chats = [QUESTION, ANSWER], [QUESTION, ANSWER, FOLLOW_UP], [QUESTION, CALL], [QUESTION, CALL, RESULT]
-        self.sample = "".join(self._try(chat, prompt=chat[-1].role != "assistant") for chat in chats)
+        self.sample = "".join(self.attempt(chat, prompt=chat[-1].role != "assistant") for chat in chats)
         self._added = re.compile(any_of(token for token in added if token.strip() and token in self.sample))
         # GLM writes nothing after a reply: the model stops by opening the next message.
         self.open_ended = not self._after([QUESTION, ANSWER]).strip()
@@ -96,17 +96,18 @@ class Prober:
 
     def unwritten_prompt(self, thinking: bool) -> str:
         """The end of the generation prompt that a finished turn lacks, such as R1-Distill's `<think>`."""
-        prompt = self._try([QUESTION], True, self.args(thinking)).partition(QUESTION.content)[2]
-        finished = self._try([QUESTION, ANSWER], False, self.args(thinking)).partition(QUESTION.content)[2]
+        prompt = self.attempt([QUESTION], True, self.args(thinking)).partition(QUESTION.content)[2]
+        finished = self.attempt([QUESTION, ANSWER], False, self.args(thinking)).partition(QUESTION.content)[2]
         units = [re.findall(r"<[^<>]*>|.", text, re.DOTALL) for text in (prompt, finished)]
         return "".join(units[0][shared(*units) :])
 
     def generation_prompt(self, thinking: bool) -> str:
         """What `add_generation_prompt` appends after a user's message."""
-        texts = [self._try([QUESTION], prompt, self.args(thinking)) for prompt in (True, False)]
+        texts = [self.attempt([QUESTION], prompt, self.args(thinking)) for prompt in (True, False)]
         return texts[0][shared(*texts) :]
 
-    def _try(self, messages: list[Message], prompt: bool = False, args: Json | None = None) -> str:
+    def attempt(self, messages: list[Message], prompt: bool = False, args: Json | None = None) -> str:
+        """The rendering, or nothing if the template refuses."""
         try:
             return self.render(messages, prompt, args)
         except Refusal:
@@ -114,11 +115,11 @@ class Prober:
 
     def _after(self, messages: list[Message]) -> str:
         """What the template writes after the last marker."""
-        return MARKER.split(self._try(messages))[-1]
+        return MARKER.split(self.attempt(messages))[-1]
 
     def _between(self, messages: list[Message]) -> str:
         """What the template writes between a reply's last marker and the next message."""
-        before, found, _ = self._try(messages, True).partition(messages[-1].content)
+        before, found, _ = self.attempt(messages, True).partition(messages[-1].content)
         return MARKER.split(before)[-1] if found else ""
 
     def _accepted_tools(self) -> list[Json] | None:
@@ -129,8 +130,8 @@ class Prober:
         return [TOOL]
 
     def _choose_forms(self) -> None:
-        self.template.content_as_parts = ANSWER.content not in self._try([QUESTION, ANSWER])
-        if not {QUESTION.content, ANSWER.content} <= set(MARKER.findall(self._try([QUESTION, ANSWER]))):
+        self.template.content_as_parts = ANSWER.content not in self.attempt([QUESTION, ANSWER])
+        if not {QUESTION.content, ANSWER.content} <= set(MARKER.findall(self.attempt([QUESTION, ANSWER]))):
             self.template.content_as_parts = False
             try:
                 cause = f"it writes {MARKER.sub('...', self.render([QUESTION, ANSWER], False))[:80]!r}"
@@ -140,14 +141,14 @@ class Prober:
                 f"The chat template cannot render a question and its answer ({cause}). "
                 "Check data.template_args, or give another template as data.chat_template."
             )
-        arguments, written = CALL.tool_calls[0].arguments, self._try([QUESTION, CALL])
+        arguments, written = CALL.tool_calls[0].arguments, self.attempt([QUESTION, CALL])
         self.template.arguments_as_text = arguments["key"] not in written or repr(arguments) in written
 
     def _find_switch(self) -> tuple[Switch | None, bool | None]:
-        for switch in _SWITCHES:
+        for switch in SWITCHES:
             others = {name: value for name, value in self._args.items() if name != switch.name}
-            default = self._try([QUESTION], True, others)
-            on, off = (self._try([QUESTION], True, {**others, switch.name: v}) for v in (switch.on, switch.off))
+            default = self.attempt([QUESTION], True, others)
+            on, off = (self.attempt([QUESTION], True, {**others, switch.name: v}) for v in (switch.on, switch.off))
             # An unknown effort is printed as given (gpt-oss) or taken for the default (GLM). So "none"
             # is a mode only where the template prints it by default.
             known = switch.name != "reasoning_effort" or (off == default and switch.off in off)
@@ -160,7 +161,7 @@ class Prober:
         tokens = self._added.findall(ending)
         if self.open_ended:
             tokens = self._added.findall(self._between([QUESTION, ANSWER, FOLLOW_UP]))[:1]
-        elif ending == MARKER.split(self._try([QUESTION], True))[-1]:
+        elif ending == MARKER.split(self.attempt([QUESTION], True))[-1]:
             tokens = tokens[:1]  # the rest is a generation prompt, which this template always appends
         if not tokens:
             raise UserError(
@@ -171,7 +172,7 @@ class Prober:
         return ([token for token in tokens if token in self._eos] or tokens)[-1]
 
     def _find_call_stop(self) -> str | None:
-        if CALL.tool_calls[0].name not in self._try([QUESTION, CALL]):
+        if CALL.tool_calls[0].name not in self.attempt([QUESTION, CALL]):
             return None
         ending = self._after([QUESTION, CALL])
         tokens = self._added.findall(ending)
@@ -182,6 +183,6 @@ class Prober:
         if known:
             return known[-1]
         # A token that also separates two calls is their closing bracket, and cannot stop the model.
-        twice = self._try([QUESTION, replace(CALL, tool_calls=marked_calls(2))]).partition(QUESTION.content)[2]
+        twice = self.attempt([QUESTION, replace(CALL, tool_calls=marked_calls(2))]).partition(QUESTION.content)[2]
         last = tokens[-1] if tokens and ending.rstrip().endswith(tokens[-1]) else None
         return last if last and twice.count(last) < 2 else None

@@ -33,7 +33,7 @@ class Renderer:
     """
 
     def __init__(self, tokenizer: Any, options: RenderOptions, eos_ids: Sequence[int] = ()) -> None:
-        self._tokenizer, self._options, self._eos_ids = tokenizer, options, eos_ids
+        self._tokenizer, self.options, self._eos_ids = tokenizer, options, eos_ids
         self._format = (
             RoleColon(tokenizer, options)
             if options.renderer == "role_colon"
@@ -45,6 +45,10 @@ class Renderer:
         self.template: str = self._format.template  # to export, so that serving matches training
         self.uses_date: bool = self._format.uses_date
         self.default_thinking: bool | None = self._format.default_thinking  # None: there is no switch
+
+    def read(self, chat: Chat) -> Chat:
+        """The chat with its tools, calls and system prompt where the template finds them, or a refusal."""
+        return chat if self.options.legacy_reading else self._format.read(chat)
 
     def render(self, chats: Sequence[Chat]) -> list[list[Turn] | BadRow]:
         """For each chat, its trained turns in order, or why it cannot be trained."""
@@ -81,7 +85,7 @@ class Renderer:
             context = batch.arrays(draft.context)
             tokens = np.concatenate([*context, *batch.arrays(draft.target), np.array(draft.stop, np.int32)])
             start = sum(map(len, context))
-            if self._options.train_on == "all":
+            if self.options.train_on == "all":
                 start = min(start, _shared_length(tokens, batch.arrays(draft.seen)))
             trained = np.zeros(len(tokens), np.bool_)
             trained[max(start, 1) :] = True

@@ -5,11 +5,14 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from trainer.data.chat import CLOSE, OPEN, BadRow, Message
-from trainer.data.render.probes import ANSWER, MARKER, QUESTION, Prober, marked_calls, marker
+from trainer.data.render.probes import ANSWER, CALL, MARKER, QUESTION, Prober, marked_calls, marker
 from trainer.data.render.template import Json
 
-# How reasoning reaches the target: in the message's field, in think tags in its content, or written by us.
-Carrier = Literal["field", "inline", "written"]
+# How reasoning reaches the target: in the message's field, in think tags in its content, or written by us:
+# in think tags, or in the form that the template gives it only beside calls (Gemma 4).
+Carrier = Literal["field", "inline", "written", "borrowed"]
+
+_REASONING = marker("reasoning")
 
 
 class Prompt(NamedTuple):
@@ -31,10 +34,11 @@ def inline(message: Message) -> str:
 
 
 class Replies:
-    def __init__(self, prober: Prober) -> None:
+    def __init__(self, prober: Prober, legacy: bool = False) -> None:
         self._prober, self._template = prober, prober.template
         self._unwritten = functools.cache(prober.unwritten_prompt)
         self._carrier = functools.cache(self._find_carrier)
+        self._thought = None if legacy else self._find_thought()
 
     def target(self, prompt: Prompt, message: Message) -> tuple[str, str]:
         """The target's text, and the stop token that follows it."""
@@ -51,10 +55,10 @@ class Replies:
 
         Markers make this exact: a real turn's dropped "4" may well appear elsewhere in its target.
         """
-        probe = Message("assistant", ANSWER.content * speaks, marker("reasoning") * reasons, marked_calls(calls))
+        probe = Message("assistant", ANSWER.content * speaks, _REASONING * reasons, marked_calls(calls))
         carriers: list[Carrier] = ["field"]
         if reasons and speaks and not calls:
-            carriers += ["inline", "written"]
+            carriers += ["borrowed"] if self._thought else ["inline", "written"]
         elif reasons and not isinstance(usual := self._carrier(True, True, 0, thinking), BadRow):
             carriers.append(usual)  # think tags would be foreign to a template that has its own form
         stub = self._stub(self._prober.tools_for([probe]), self._prober.args(thinking), thinking)
@@ -70,6 +74,16 @@ class Replies:
             except BadRow as error:
                 errors.append(error)
         return errors[-1]
+
+    def _find_thought(self) -> str | None:
+        """What the template writes before a call for its reasoning, if that is not in think tags."""
+        try:
+            stub = self._stub(self._prober.tools_for([CALL]), self._prober.args(True), True)
+            bare, reasoned = (self._continuation(stub, replace(CALL, reasoning=r), "field") for r in ("", _REASONING))
+        except BadRow:
+            return None
+        thought = reasoned.removesuffix(bare) if bare and reasoned and reasoned.endswith(bare) else ""
+        return thought if _REASONING in thought and CLOSE not in thought else None
 
     def _stub(self, tools: list[Json] | None, args: Json, thinking: bool) -> Prompt:
         messages = [self._template.message(QUESTION)]
@@ -94,6 +108,8 @@ class Replies:
         finished = self._template.render(messages, prompt.tools, prompt.args, prompt=False)
         if finished.startswith(prompt.text):
             text = finished[len(prompt.text) :]
+            if carrier == "borrowed" and self._thought:
+                return self._thought.replace(_REASONING, message.reasoning) + text
             return _with_reasoning(prompt.text, message.reasoning, text) if carrier == "written" else text
         start = prompt.text.removesuffix(self._unwritten(prompt.thinking))
         if (carrier == "written" or not message.reasoning) and finished.startswith(start):

@@ -6,6 +6,7 @@ from typing import Any
 from trainer.data.chat import BadRow, Chat
 from trainer.data.render.options import RenderOptions, thinking_mode
 from trainer.data.render.replies import inline
+from trainer.data.render.row_fields import RowFields
 from trainer.data.render.templated import warn_unused
 from trainer.data.render.turns import Draft
 from trainer.errors import UserError
@@ -33,6 +34,7 @@ class RoleColon:
                 "data.template_args, or set data.renderer=chat_template."
             )
         self._options = options
+        self.read = RowFields(None).read
         self._start = [tokenizer.bos_token] if tokenizer.bos_token else []
         self._eos = tokenizer.eos_token
         self.sample = "".join(self._start)

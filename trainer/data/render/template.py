@@ -11,6 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from trainer.data.chat import REASONING_FIELDS, RESERVED_ARGS, BadRow, Message
 from trainer.data.render.options import RenderOptions
+from trainer.data.render.source import template_source
 from trainer.errors import UserError, suggest
 
 Json = dict[str, Any]
@@ -23,7 +24,7 @@ class Refusal(BadRow):
 
 class Template:
     def __init__(self, tokenizer: Any, options: RenderOptions) -> None:
-        self.source = _source(tokenizer, options)
+        self.source = template_source(tokenizer, options.chat_template)
         environment = _environment()
         try:
             tree = environment.parse(self.source)
@@ -34,7 +35,7 @@ class Template:
                 f"The chat template is not valid Jinja: line {error.lineno}: {error.message}. "
                 "Give a corrected file as data.chat_template."
             ) from None
-        readable = self.names.difference(RESERVED_ARGS)
+        self.arguments = readable = self.names.difference(RESERVED_ARGS)
         for name in options.template_args.keys() - readable:
             raise UserError(f"data.template_args: the chat template takes no '{name}'. {suggest(name, readable)}")
         today = datetime.datetime.fromisoformat(options.date)
@@ -73,19 +74,6 @@ def with_defaults(source: str, args: Json) -> str:
     """A template that uses `args` wherever its caller gives no other value."""
     lines = [f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n" for name, value in args.items()]
     return "".join(lines) + source
-
-
-def _source(tokenizer: Any, options: RenderOptions) -> str:
-    source = tokenizer.chat_template if options.chat_template is None else options.chat_template
-    if isinstance(source, dict):  # named templates, of which Transformers picks one by the presence of tools
-        plain, tools = (source.get(name, "").removesuffix("\n") for name in ("default", "tool_use"))
-        source = f"{{% if tools %}}\n{tools}{{% else %}}\n{plain}{{% endif %}}" if plain and tools else plain
-    if not source:
-        raise UserError(
-            "The model has no chat template. For a base model, set data.renderer=role_colon, "
-            "or give a template file as data.chat_template."
-        )
-    return source
 
 
 def _environment() -> Environment:

@@ -11,8 +11,10 @@ from trainer.data.render.encoder import any_of
 from trainer.data.render.options import RenderOptions, thinking_mode
 from trainer.data.render.probes import MARKER, TOOL, Prober, marked_calls, marker, shared
 from trainer.data.render.replies import Prompt, Replies
+from trainer.data.render.row_fields import RowFields
 from trainer.data.render.template import Json, Template, with_defaults
 from trainer.data.render.turns import Draft
+from trainer.data.render.written_calls import WrittenCalls
 from trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +31,8 @@ class Templated:
         eos = [token for token, id_ in self._ids.items() if id_ in eos_ids or id_ == tokenizer.eos_token_id]
         self._template = Template(tokenizer, options)
         self._prober = Prober(self._template, options.template_args, self._ids, eos)
-        self._replies = Replies(self._prober)
+        self._replies = Replies(self._prober, options.legacy_reading)
+        self._fields, self._calls = RowFields(self._prober), WrittenCalls(self._prober)
         self._any_stop = re.compile(any_of([*self._prober.stops, *eos]))
         self._lost = functools.lru_cache(1024)(self._find_lost)
         try:
@@ -44,6 +47,9 @@ class Templated:
         self.stop_strings: list[str] = []
         self.uses_date = "strftime_now" in self._template.names
         self.default_thinking = self._prober.default_thinking
+
+    def read(self, chat: Chat) -> Chat:
+        return self._calls.read(self._fields.read(chat))
 
     def drafts(self, chat: Chat) -> Iterator[Draft]:
         turns = self._options.trained_turns(chat)
