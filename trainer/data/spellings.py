@@ -141,7 +141,8 @@ def _role(message: Any) -> str | None:
 
 def _transcripts(fields: Fields) -> Fields:
     """`Human: ... Assistant:` as a prompt, or as whole conversations that start with the prompt, if there is one."""
-    prompt, found = fields.get("prompt", ""), {}
+    prompt = fields.get("prompt", "")
+    found: Fields = {}
     if "messages" in fields or not isinstance(prompt, str):
         return {}
     if _TEMPLATED.fullmatch(prompt[:100] + prompt[100:][-100:]):
