@@ -12,6 +12,7 @@ from trainer.checkpoint.export_files import BASE_CONFIG
 from trainer.checkpoint.export_keys import TEXT_ONLY, naming_of
 from trainer.checkpoint.store import Checkpoint
 from trainer.data import Serving
+from trainer.data.render.masked_defaults import mask_defaults, masked_arguments
 from trainer.data.render.options import RenderOptions
 from trainer.data.render.probes import Prober
 from trainer.data.render.template import Template
@@ -108,6 +109,8 @@ def _serving(checkpoint: Checkpoint, kind: Kind, base: str, thinking: dict[str, 
         ]
     if serving and thinking:
         parts.append(f"Most turns were trained with thinking {'on' if serving.thinking else 'off'}.")
+    if serving and (names := masked_arguments(mask_defaults(serving.template))):
+        parts.append(f"Send {_code(', '.join(names))} in `chat_template_kwargs`: credentials are not exported.")
     if serving and serving.stop_strings:
         parts.append(f'Send `"stop": {json.dumps(serving.stop_strings)}` with each request: replies end there.')
     return parts

@@ -110,6 +110,7 @@ def render_options(config: Config) -> dict[str, Any]:
         "thinking": data.thinking,
         "train_on": "last" if config.objective.name == "dpo" else data.train_on,
         "template_args": data.template_args,
+        "legacy_reading": data.legacy_reading,
     }
 
 
