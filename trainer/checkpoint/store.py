@@ -36,6 +36,14 @@ DRAFTS = ".*.draft"  # folders that are being written or removed
 class Damaged(UserError):
     """A checkpoint's files are not as they were written."""
 
+    @property
+    def reason(self) -> str:
+        """Without the advice, for a caller that falls back by itself."""
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return f"{self.reason} Restore it from a backup, or name an earlier checkpoint-<step> of the run."
+
 
 class Checkpoint:
     """Opening checks the small files and the sizes of the large ones. Tensors are checked as they are read."""
@@ -112,26 +120,36 @@ class Checkpoint:
             ) from None
 
 
+def open_checkpoint(run_or_checkpoint: Path | str) -> Checkpoint:
+    """That checkpoint, or the run's newest. If it is damaged, an earlier one does not take its place."""
+    return Checkpoint(_candidates(Path(run_or_checkpoint).expanduser())[0])
+
+
 def find_checkpoint(
     run_or_checkpoint: Path | str, use: Callable[[Checkpoint], object] | None = Checkpoint.check_weights
 ) -> Checkpoint:
     """That checkpoint, or the run's newest sound one. One in which `use` finds damage is not sound."""
     path = Path(run_or_checkpoint).expanduser()
-    alone = (path / MANIFEST).exists() or (path / CONTENTS).exists()
-    paths = [path] if alone else checkpoint_paths(path).values()
-    if not paths:
-        raise UserError(f"There is no checkpoint in {path}. Give a run's folder, or a checkpoint-<step> inside it.")
-    for candidate in paths:
+    for candidate in _candidates(path):
         try:
             checkpoint = Checkpoint(candidate)
             if use:
                 use(checkpoint)
             return checkpoint
         except Damaged as damage:
-            if alone:
+            if candidate == path:
                 raise
-            log.warning("%s It is passed over.", damage)
+            log.warning("%s It is passed over.", damage.reason)
     raise UserError(f"Every checkpoint in {path} is damaged. Restore one from a backup.")
+
+
+def _candidates(path: Path) -> list[Path]:
+    """Newest first."""
+    if (path / MANIFEST).exists() or (path / CONTENTS).exists():
+        return [path]
+    if paths := list(checkpoint_paths(path).values()):
+        return paths
+    raise UserError(f"There is no checkpoint in {path}. Give a run's folder, or a checkpoint-<step> inside it.")
 
 
 def modules_with(weights: Iterable[str], leaf: str) -> list[str]:
