@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.cache import digest, read_note, write_note
+from trainer.cache import digest, recall, write_note
 from trainer.config import Config
 from trainer.errors import UserError
 
@@ -72,7 +72,7 @@ class Repo:
 
     def commit(self, update: bool = False) -> str:
         """The pinned commit. With `update`, the pin first moves to the revision's newest one."""
-        if not update and (pinned := read_note(self.pin)):
+        if not update and (pinned := recall(self.pin)):
             return str(pinned["commit"])
         import huggingface_hub as hf
 
@@ -266,7 +266,7 @@ def kernel_folder(repo: Repo) -> Path:
 
     commit, what = repo.commit(), f"its build for torch {torch.__version__}"
     note = repo.pin.with_stem(digest(commit, torch.__version__, torch.version.cuda, platform.machine()))
-    if not (build := read_note(note)):
+    if not (build := recall(note)):
         with repo.online(what):
             variants = kernels.get_kernel_variants(repo.id, revision=commit)
         usable = [found.variant.variant_str for found in variants if isinstance(found, kernels.VariantAccepted)]

@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from trainer.checkpoint.export_files import write_json
 from trainer.checkpoint.export_keys import TEXT_ONLY, Layout, naming_of
+from trainer.checkpoint.rounding import narrow
 from trainer.checkpoint.store import Checkpoint, modules_with
 from trainer.model.weights import BaseWeights
 
@@ -25,8 +25,8 @@ def write_adapter(checkpoint: Checkpoint, base: BaseWeights, folder: Path) -> No
     naming, weights = naming_of(base), {}
     for name in checkpoint.shapes:
         # LoRA's matrices stay in fp32, as PEFT keeps them. It loads a whole matrix in the base's type.
-        dtype = base.files.dtype(base.keys[name]) if name in base.keys else torch.float32
-        weights[name] = whole(checkpoint, name).to(dtype)
+        values = whole(checkpoint, name)
+        weights[name] = narrow(checkpoint, base, name, base.keys[name], 0, values) if name in base.keys else values
     for layout, place in zip(naming.layouts, [folder, folder / TEXT_ONLY], strict=False):
         tensors: dict[str, Tensor] = {}
         for name, tensor in weights.items():

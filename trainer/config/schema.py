@@ -145,6 +145,7 @@ class Config(Section):
         dpo = self.objective.name == "dpo"
         if "lr" not in self.optim.model_fields_set and (dpo or self.adapter.name == "none"):
             self.optim.lr = 5e-6 if dpo else 1e-5
+            self.optim.model_fields_set.remove("lr")  # it is derived again if the adapter is inherited
         return self
 
     @model_validator(mode="after")
