@@ -8,13 +8,16 @@ import functools
 import importlib.metadata
 import json
 import logging
+import os
 import platform
 import re
+import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.cache import digest, recall, write_note
 from trainer.config import Config
@@ -38,11 +41,12 @@ TOKENIZER_FILES = [
     "chat_template.*",
     "additional_chat_templates/*",
 ]
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for the weights' file or index
 SMALL_FILES = [*TOKENIZER_FILES, "*processor_config.json", INDEX]
 TERMS = ["LICENSE*", "NOTICE*"]  # exports pass them on
-ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "export.json", "chat_template.jinja"]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = [ADAPTER_CONFIG, "adapter_model.safetensors", "export.json", "chat_template.jinja"]
 FLASH_3 = "kernels-community/flash-attn3", "v1"  # the branch fixes its Python interface
 
 
@@ -226,22 +230,50 @@ def model_folder(config: Config, weights: bool = True, download: bool = True) ->
     if repo is None:
         folder = Path(config.model_path).expanduser().absolute()
     else:
-        folder = repo.fetch(SMALL_FILES, "its config and tokenizer")
-    if not (folder / "config.json").is_file():
-        hint = " It is an adapter: name it in train.init_from, and its base model in model.path."
-        raise UserError(
-            f"model.path={config.model_path} has no config.json."
-            + (hint if (folder / "adapter_config.json").exists() else " Give a Transformers model.")
-        )
-    if weights and (missing := _missing_weights(folder)):
-        if repo is not None:
+        folder = repo.fetch([*SMALL_FILES, ADAPTER_CONFIG], "its config and tokenizer")
+    _check_kind(folder, config.model_path)
+    if not weights:
+        return folder
+    for _ in range(2):  # an index, then the files that it lists
+        if repo is not None and (missing := _missing_weights(folder)):
             repo.fetch(missing + TERMS, f"its weights ({_some(missing)})")
-        if missing := _missing_weights(folder):
-            raise UserError(
-                f"model.path={config.model_path} lacks {_some(missing)}. "
-                "Give a complete checkpoint in the safetensors format."
-            )
+    if missing := _missing_weights(folder):
+        raise UserError(f"model.path={config.model_path} lacks {_some(missing)}. {_mend(config, folder, missing)}")
     return folder
+
+
+def _check_kind(folder: Path, path: str) -> None:
+    """Refuses what Transformers would load as another model than config.json and the weights describe."""
+    if (folder / ADAPTER_CONFIG).exists():
+        advice = "It is an adapter: name it in train.init_from, and its base model in model.path."
+        if (folder / "config.json").is_file() and not _missing_weights(folder):
+            advice = (
+                "Transformers would load that adapter on top of the weights beside it. Move the adapter_* files to a "
+                "folder of their own, and name that in train.init_from if you want to go on from the adapter."
+            )
+        raise UserError(f"model.path={path} holds an {ADAPTER_CONFIG}. {advice}")
+    if not (folder / "config.json").is_file():
+        raise UserError(f"model.path={path} has no config.json. Give a Transformers model.")
+    if "configuration_files" in _config_values(folder):
+        raise UserError(
+            f"{folder / 'config.json'} points to other configs, by Transformers' version, in `configuration_files`. "
+            "Put the one that you want in its place, without that key."
+        )
+
+
+def _mend(config: Config, folder: Path, missing: list[str]) -> str:
+    pickled = min(folder.glob("pytorch_model*.bin"), default=None)
+    if missing != [SINGLE] or not (pickled or model_repo(config, download=False)):
+        return "Give a complete checkpoint in the safetensors format."
+    source = json.dumps(str(folder) if pickled else config.model_path, ensure_ascii=False)
+    code = (
+        "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T; "
+        f'[each.from_pretrained({source}).save_pretrained("converted") for each in (M, T)]'
+    )
+    return (
+        f"{f'Its weights are in {pickled.name}, a' if pickled else 'It may have only a pytorch_model.bin, a'} format "
+        f"that cannot be read in parts. Convert it, then give model.path=converted:\n  python -c {shlex.quote(code)}"
+    )
 
 
 def has_flash_extra() -> bool:
@@ -294,13 +326,34 @@ def check_local(config: Config) -> None:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of a model's safetensors files. As in Transformers, a single file comes before an index."""
-    if (folder / "model.safetensors").is_file() or not (folder / INDEX).is_file():
-        return ["model.safetensors"]
+    """The names of a model's safetensors files, chosen as Transformers does."""
+    if not (name := _entry_file(folder)).endswith(".index.json") or not (folder / name).is_file():
+        return [name]
     try:
-        return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError):
-        raise UserError(f"{folder / INDEX} is damaged. Copy or download the model again.") from None
+        return sorted({os.fspath(each) for each in json.loads((folder / name).read_bytes())["weight_map"].values()})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{folder / name} is damaged. Copy or download the model again.") from None
+
+
+def _entry_file(folder: Path) -> str:
+    """The file that the config names, else the single file, else the index."""
+    if (name := _config_values(folder).get(WEIGHTS_KEY)) is None:
+        return INDEX if (folder / INDEX).is_file() and not (folder / SINGLE).is_file() else SINGLE
+    path = Path(name := str(name))
+    if path.is_absolute() or ".." in path.parts or not name.endswith((".safetensors", ".safetensors.index.json")):
+        raise UserError(
+            f"`{WEIGHTS_KEY}` in {folder / 'config.json'} is {name!r}. "
+            "It must name a safetensors file or index inside that folder."
+        )
+    return name
+
+
+def _config_values(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        return {**json.loads(path.read_bytes())} if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path} as a JSON object: {error}. Correct it, or copy it again.") from None
 
 
 def _missing_weights(folder: Path) -> list[str]:

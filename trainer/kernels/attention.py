@@ -43,9 +43,12 @@ class _AlongPaths:
 
 def _kernel(forest: Tensor, scale: float, window: int | None) -> Varlen:
     layout = Layout.of(forest)
-    name = layout.kernels.attention
-    if name == "cpu-tiles":
-        return Tiles(layout, scale, window)
+    if layout.kernels.attention == "cpu-tiles":
+        return Tiles(layout, scale, window, lambda: _along_paths("reference", layout, scale, window))
+    return _along_paths(layout.kernels.attention, layout, scale, window)
+
+
+def _along_paths(name: str, layout: Layout, scale: float, window: int | None) -> Varlen:
     history = None if window is None else window - 1
     runs = layout.runs(history)
     return _AlongPaths(runs, VARLEN[name](runs, scale, history))

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.kernels.bnb import bnb_functional
+
 BLOCK = 64
 Reader = Callable[[int, int], Tensor]  # a stretch of the flattened original
 
 
 def read_codes(original: Reader, start: int, stop: int) -> Tensor:
-    from bitsandbytes.functional import quantize_4bit
-
     first = start * 2 // BLOCK * BLOCK
-    codes, _ = quantize_4bit(original(first, math.ceil(stop * 2 / BLOCK) * BLOCK), blocksize=BLOCK, quant_type="nf4")
+    values = original(first, math.ceil(stop * 2 / BLOCK) * BLOCK)
+    codes, _ = bnb_functional().quantize_4bit(values, blocksize=BLOCK, quant_type="nf4")
     return codes.flatten()[start - first // 2 : stop - first // 2]
 
 
@@ -30,12 +31,11 @@ def read_scales(original: Reader, start: int, stop: int) -> Tensor:
 @torch.library.custom_op("espalier::nf4_product", mutates_args=())
 def nf4_product(x: Tensor, codes: Tensor, scales: Tensor, transpose: bool, start: Tensor | None) -> Tensor:
     """start + x @ weight, or weight.T, rounded once. An operator, so that nothing keeps the dequantized weight."""
-    from bitsandbytes.functional import QuantState, dequantize_4bit
-
+    bnb = bnb_functional()
     other = len(codes) * BLOCK // x.shape[1]
     shape = torch.Size((other, x.shape[1]) if transpose else (x.shape[1], other))
-    state = QuantState(scales.float(), shape, blocksize=BLOCK, quant_type="nf4", dtype=x.dtype)
-    weight = dequantize_4bit(codes.view(-1, 1), state).view(shape)
+    state = bnb.QuantState(scales.float(), shape, blocksize=BLOCK, quant_type="nf4", dtype=x.dtype)
+    weight = bnb.dequantize_4bit(codes.view(-1, 1), state).view(shape)
     weight = weight.T if transpose else weight
     return x @ weight if start is None else torch.addmm(start, x, weight)
 

@@ -7,6 +7,7 @@ rides along as two more features, and the difference is taken in the product's f
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import torch
@@ -16,18 +17,24 @@ from torch import Tensor
 from trainer.kernels.layout import Layout
 from trainer.kernels.summing import Sum
 from trainer.kernels.tiling import Block, Group, Tiling
-from trainer.kernels.varlen import Grads
+from trainer.kernels.varlen import Grads, Varlen
 
 GUESS_BITS = 18  # weights that sum to within so many powers of two of 1 were not rounded too coarsely
+LARGEST_LSE = 1024  # two bf16 features hold 16 bits, so beyond this a weight would be off by 1%
 
 
 class Tiles:
     """Scores are [tiles x key heads, keys, queries]."""
 
-    def __init__(self, layout: Layout, scale: float, window: int | None) -> None:
-        self.layout, self.scale, self.window = layout, scale, window
+    def __init__(self, layout: Layout, scale: float, window: int | None, exact: Callable[[], Varlen]) -> None:
+        """`exact` makes the slower kernel that takes over where scores are too large for this arithmetic."""
+        self.layout, self.scale, self.window, self.exact = layout, scale, window, exact
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        found = self._forward(q, k, v)
+        return found if found and _is_moderate(found[1]) else self.exact().forward(q, k, v)
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | None:
         tiling = self._tiling(q, k)
         # A trained model's best key seldom scores far above both the query's own and the first token's.
         by_head = q.unflatten(1, (k.shape[1], -1))
@@ -37,15 +44,19 @@ class Tiles:
         for group in tiling.groups:
             at = group.tiles
             mixed, total = self._mix(group, queries[at], k, v)
-            if not total.log2().abs().max() < GUESS_BITS:
+            if not _is_near_one(total):
                 tops = [self._top(block, queries[at], k) for block in group.blocks]
                 shift[at] += reduce(torch.maximum, tops)
                 mixed, total = self._mix(group, _less(tiled[at], shift[at]), k, v)
+                if not _is_near_one(total):
+                    return None
             totals[at] = total
             torch.div(mixed, total[..., None], out=tiled[at])
         return tiling.untile(tiled), tiling.untile(totals.log_().add_(shift, alpha=self.scale)).T
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Grads:
+        if not _is_moderate(lse):
+            return self.exact().backward(grad, q, k, v, out, lse)
         tiling = self._tiling(q, k)
         tiled, slopes, means = tiling.tile(q), tiling.tile(grad), tiling.tile(grad.float().mul(out.float()).sum(-1))
         slopes.flatten(0, 1)[tiling.fillers], means.flatten()[tiling.fillers] = 0, 0
@@ -87,6 +98,14 @@ class Tiles:
         scores = torch.bmm(_gather(k, block), queries.mT)
         block.masked_part(scores).masked_fill_(block.mask.view(scores.dtype) == 0, -math.inf)
         return scores.amax(1)
+
+
+def _is_near_one(total: Tensor) -> bool:
+    return bool(total.log2().abs().max() < GUESS_BITS)
+
+
+def _is_moderate(lse: Tensor) -> bool:
+    return bool(lse.abs().max() < LARGEST_LSE)
 
 
 def _with_ones(x: Tensor) -> Tensor:

@@ -42,10 +42,12 @@ def build_scorer(config: Config, folder: Path) -> Scorer:
     return adapt(build_skeleton(read_text_config(folder, config.model.overrides), compute_dtype(config)), config)
 
 
-def open_model(config: Config, folder: Path) -> tuple[Scorer, BaseWeights]:
+def open_model(config: Config, folder: Path, resuming: bool = False) -> tuple[Scorer, BaseWeights]:
     """A scorer, and the checkpoint checked against it."""
     lm = build_skeleton(read_text_config(folder, config.model.overrides), compute_dtype(config))
     base = BaseWeights(folder, lm)
+    if not resuming:  # a run goes on with the model that it began with
+        base.refuse_unused(config.model.overrides)
     for name, buffer in lm.named_buffers():
         if name in base.keys:
             buffer.copy_(base.files.tensor(base.keys[name]))

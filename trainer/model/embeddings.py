@@ -68,9 +68,8 @@ class Table:
     def new_row(self, token: int) -> Tensor:
         """Drawn around the mean, so that such tokens differ from each other. It depends on the token alone."""
         mean, typical = self.spread
-        return (
-            mean + torch.randn(self.width, generator=torch.Generator().manual_seed(token)) * typical / self.width**0.5
-        )
+        noise = torch.randn(self.width, generator=torch.Generator().manual_seed(token))
+        return mean + noise * typical / self.width**0.5
 
 
 class ResetRows:

@@ -18,6 +18,8 @@ def position_limit(lm: Any) -> int | None:
     if not length or rope_tables(config):
         return None
     for module in lm.modules():
+        if hasattr(module, "make_weights"):  # XGLM's table grows as needed
+            continue
         learned = isinstance(module, nn.Embedding) and module is not lm.get_input_embeddings()
         for table in [module.weight] if learned else module.buffers(recurse=False):
             if table.ndim == 2 and 0 <= len(table) - length <= MOST_RESERVED:

@@ -3,8 +3,10 @@
 import copy
 import math
 import re
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +26,8 @@ from trainer.hub import weight_files
 
 # How multimodal checkpoints nest their text decoder: (published prefix, the decoder's own)
 WRAPPERS = [("model.language_model.", "model."), ("language_model.", "")]
+# Masks and frequencies that older versions of Transformers saved, and modules for speculative decoding
+NOT_WEIGHTS = r"(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$|\bmtp"
 
 
 class Weights(Protocol):
@@ -76,6 +80,7 @@ class BaseWeights:
         self.keys: dict[str, str] = {}  # name -> the one key that holds it
         self._converters: dict[str, tuple[str, Any]] = {}  # name -> what builds it from several keys
         self._converted: dict[str, Any] = {}
+        self._unmatched: dict[str, str] = {}  # the name that a key would have -> that key
         self._match_keys()
         self._settle_ties()
         self._check(folder)
@@ -98,6 +103,28 @@ class BaseWeights:
         tensors = revert_weight_conversion(self.lm, {name: tensor})
         return {key if key in self.files.paths else outer + key.removeprefix(inner): x for key, x in tensors.items()}
 
+    def refuse_unused(self, overrides: Collection[str]) -> None:
+        """A decoder's tensor with no place in it means that the config describes another model than was saved."""
+        report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(self._unmatched))
+        self.lm._adjust_missing_and_unexpected_keys(report)  # drops those that Transformers knows to be harmless
+        parts = {name for module in (self.lm, self.lm.base_model) for name, _ in module.named_children()}
+        config = self.lm.config
+        count_key = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+        layers = getattr(config, count_key, math.inf)
+        cut = {count_key, "num_hidden_layers"} & {*overrides} or getattr(config, "num_nextn_predict_layers", 0)
+        beyond = {}  # key -> whether it is of a layer after the last
+        for name in report.unexpected_keys:
+            if name.partition(".")[0] in parts and not re.search(NOT_WEIGHTS, name):
+                number = re.search(r"\.(\d+)\.", name)
+                beyond[self._unmatched[name]] = bool(number and int(number[1]) >= layers)
+        if unused := sorted(key for key, is_beyond in beyond.items() if not (cut and is_beyond)):
+            shorter = f"To train only the first layers, set model.overrides.{count_key}={layers}."
+            raise UserError(
+                f"The checkpoint in {self.folder} holds {len(unused)} weights that its config has no place for: "
+                f"{', '.join(unused[:3])}. Restore the config.json that it was saved with. "
+                + (shorter if all(beyond.values()) else "To drop them, load and save it with Transformers.")
+            )
+
     def _match_keys(self) -> None:
         expected = self.lm.state_dict()
         unwrap = {f"^{re.escape(self.wrapper[0])}": self.wrapper[1]} if self.wrapper else None
@@ -117,6 +144,8 @@ class BaseWeights:
                     for target in (first, *others):
                         self._converters[name.replace(first, target)] = name, converter
                 self._converters[name][1].add_tensor(name, key, pattern, partial(self.files.tensor, key))
+            elif not self.wrapper or key.startswith(self.wrapper[0]):
+                self._unmatched[name] = key
 
     def _settle_ties(self) -> None:
         """A tied pair may be stored under either name or both. Stored copies that differ are not tied."""

@@ -29,7 +29,9 @@ def largest_batch(model: MemoryModel, tokens: int, workload: Workload) -> Batch:
     generator = np.random.default_rng(0)
 
     def draw(total: int, parts: int) -> list[np.ndarray]:
-        return np.array_split(generator.integers(vocabulary, size=total), parts) if total else []
+        # Reserved tokens are at either end. A NaN in such a row would outlast the trial, in the gradient.
+        tokens = generator.integers(vocabulary // 32, vocabulary - vocabulary // 32, size=total)
+        return np.array_split(tokens, parts) if total else []
 
     # A recurrence replays a short trunk in each branch, and forks from a long one.
     most = load.tokens - ceil(load.tokens / 100)  # the branches need some
