@@ -111,7 +111,8 @@ class BaseWeights:
         config = self.lm.config
         count_key = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
         layers = getattr(config, count_key, math.inf)
-        cut = {count_key, "num_hidden_layers"} & {*overrides} or getattr(config, "num_nextn_predict_layers", 0)
+        predicts_further = getattr(config, "num_nextn_predict_layers", 0)  # with layers after the last
+        cut = count_key in overrides or "num_hidden_layers" in overrides or predicts_further
         beyond = {}  # key -> whether it is of a layer after the last
         for name in report.unexpected_keys:
             if name.partition(".")[0] in parts and not re.search(NOT_WEIGHTS, name):
