@@ -6,7 +6,6 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,11 @@ from trainer import learner
 from trainer.batch import Batch, Datum
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.export import export
+from trainer.checkpoint.inheritance import read_heritage, with_heritage
 from trainer.checkpoint.start import Start
 from trainer.checkpoint.state import Stage, load_state, save_state
 from trainer.checkpoint.store import Checkpoint
+from trainer.checkpoint.watchdog import exporting
 from trainer.config import Config, load_config
 from trainer.devices import local_device
 from trainer.distributed import World
@@ -39,8 +40,8 @@ class Learner(learner.Learner):
         local_device()  # refuses unusable GPUs before anything is downloaded
         self._id = uuid.uuid4().hex
         self._timing: defaultdict[str, float] = defaultdict(float)
+        config = with_heritage(config, read_heritage(config)).model_copy(deep=True)
         self._base = base = BaseModel.of(config)
-        config = config.model_copy(deep=True)
         settle_embeddings(config, Path(base.folder), stop_token_ids=())
         model = open_model(config, Path(base.folder))
         start = Start(config, base, *model) if config.train.init_from else None
@@ -74,13 +75,15 @@ class Learner(learner.Learner):
         state = out.with_name(f".{out.name}.state-{self._id}")
         stage = Stage(self, self._base, None)
         stage.capture(state, {}, moments=False)
-        stage.write(self.world)
-        with self._patient.raising_together(UserError):
-            if self.world.rank == 0:
-                try:
-                    export(Checkpoint(state), out, merge)
-                finally:
-                    shutil.rmtree(state)
+        writers = self.world.aside()
+        with exporting(writers, out, self.config.parallel.timeout_minutes):
+            stage.write(writers)
+            with writers.raising_together(UserError):
+                if writers.rank == 0:
+                    try:
+                        export(Checkpoint(state), out, merge)
+                    finally:
+                        shutil.rmtree(state)
 
     def get_info(self) -> dict[str, Any]:
         config, lora = self.config, self.config.adapter.name != "none"
@@ -106,11 +109,6 @@ class Learner(learner.Learner):
     def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> learner.Passed:
         with self._timed("forward_only" if scale is None else "forward_backward"):
             return super()._pass(batch, objective, targets, scale)
-
-    @cached_property
-    def _patient(self) -> World:
-        """Writing a large model may outlast the collectives' time limit."""
-        return self.world.aside()
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -1,62 +1,74 @@
 """Scores a model, an adapter, a run or a checkpoint on a data set, with the code that evaluates during training."""
 
-import json
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainer.cache import read_note
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.export import RECORD
 from trainer.checkpoint.export_keys import TEXT_ONLY
-from trainer.checkpoint.folder import FINAL, FINISHED
+from trainer.checkpoint.folder import FINAL
+from trainer.checkpoint.inheritance import read_heritage, record_of, with_heritage
 from trainer.checkpoint.paths import checkpoint_paths
-from trainer.checkpoint.peft_adapter import SETTINGS, PeftAdapter
+from trainer.checkpoint.peft_adapter import SETTINGS
+from trainer.checkpoint.records import FINISHED, export_record, open_export
+from trainer.checkpoint.reference_model import IN_EXPORT, IN_RUN, find_reference_model, has_reference_model
 from trainer.checkpoint.start import Start
-from trainer.checkpoint.store import MANIFEST, find_checkpoint, modules_with
+from trainer.checkpoint.store import MANIFEST, find_checkpoint
 from trainer.config import Config
-from trainer.config.compose import validate
+from trainer.config.compose import INHERITABLE, validate
 from trainer.config.schema import AdapterConfig
 from trainer.data import Corpus, load_corpus
 from trainer.distributed import Job
+from trainer.divergence import Divergence
 from trainer.errors import UserError
-from trainer.hub import is_hub_id, model_folder, start_folder
+from trainer.hub import model_folder, start_folder
 from trainer.learner import Learner
 from trainer.metrics import RunInfo
 from trainer.metrics.entries import eval_entry
-from trainer.model.build import compute_dtype, open_model
-from trainer.model.skeleton import build_skeleton, read_text_config
-from trainer.model.weights import BaseWeights
+from trainer.model.build import open_model
 from trainer.planner import Workload
 from trainer.reference import build_task
 from trainer.run import evaluate
 
 log = logging.getLogger(__name__)
 
-TEMPLATE = {"renderer", "chat_template", "template_args"}
-RENDERING = TEMPLATE | {"date", "add_tokens", "thinking", "train_on"}
+RENDERING = {"date", "thinking", "train_on"}
+INHERITED = {"renderer", "chat_template", "template_args", "add_tokens"}  # as in training, from `with_heritage`
+
+
+class Trained(NamedTuple):
+    """What scoring takes from the source of the weights."""
+
+    data: dict[str, Any]  # the `data.*` keys that it was trained with
+    reference: Path | None = None  # the weights that DPO compares it with, unless those are the base's
 
 
 def score(config: Config, job: Job, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The `eval_*` metrics. Every rank calls it, and gets the same losses. `overrides` are the command's."""
     config = config.model_copy(deep=True)
-    _inherit(config, _settle(config), overrides)
+    trained = _settle(config)
+    _follow_data(config, trained.data, overrides)
+    config = with_heritage(config, read_heritage(config))
     corpus = _corpus(config)
     base = BaseModel.of(config)
     model = open_model(config, Path(base.folder))
     start = Start(config, base, *model) if config.train.init_from else None
+    reference = Start(_starting_from(config, trained.reference), base, *model) if trained.reference else None
     half = int(corpus.eval.column("tokens").sum()) // 2  # a forward pass is half of training's work
     workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=half, trains=False)
     learner = Learner(config, job.connect(), workload, model)
-    task = build_task(learner, corpus, None)  # before the tuned weights, because DPO's reference is the base
+    if reference:
+        reference.load(learner.engine)
+    task = build_task(learner, corpus, None)  # DPO scores its reference here, before the tuned weights are loaded
     assert task is not None
     if start:
         start.load(learner.engine)
     record = evaluate(task, corpus, 0)
     assert record is not None
+    Divergence(learner, job).check_evaluation(record, corpus.eval)
     info = RunInfo(0, 1, learner.world.size, learner.world.device.type, "", None, "", {}, {}, {})
     by_token = config.objective.name == "sft"
     entry = eval_entry(record, info, perplexity=by_token)
@@ -78,11 +90,8 @@ def _corpus(config: Config) -> Corpus:
     return replace(corpus, eval=corpus.train)
 
 
-def _settle(config: Config) -> dict[str, Any]:
-    """Put the base in `model.path`, what was trained in `train.init_from`, and set what goes with it.
-
-    Returns the `data.*` keys that it was trained with.
-    """
+def _settle(config: Config) -> Trained:
+    """Put the base in `model.path` and what was trained in `train.init_from`, whose own adapter settings count."""
     config.optim.name = "sgd"  # which keeps no state
     if config.model.path and _has_only_result(run := Path(config.model.path).expanduser()):
         config.model.path = str(run / FINAL)
@@ -93,15 +102,13 @@ def _settle(config: Config) -> dict[str, Any]:
     if config.train.init_from is None:
         if config.objective.name == "dpo":
             raise UserError("objective=dpo compares a tuned model with its base. Give a run or an adapter to score.")
-        config.adapter = _frozen(config)
-        return _rendering(model_folder(config, weights=False))
+        # The smallest new adapter. It changes nothing, and spares the base its fp32 copy and gradients.
+        config.adapter = AdapterConfig(**_quantization(config), rank=1, embeddings="none")
+        return Trained(open_export(model_folder(config, weights=False), config.cache_dir).get("data", {}))
     folder = start_folder(config)
     if (folder / SETTINGS).exists():
-        _follow_adapter(config, folder)
-        return _rendering(folder.parent if folder.name == TEXT_ONLY else folder, adapter=True)
-    if (folder / "config.json").exists():
-        raise UserError(f"train.init_from={config.train.init_from} is a whole model. Give it as model.path instead.")
-    return _follow_checkpoint(config, folder)
+        return _follow_adapter(config, folder.parent if folder.name == TEXT_ONLY else folder)
+    return Trained({}) if (folder / "config.json").exists() else _follow_checkpoint(config, folder)
 
 
 def _has_only_result(run: Path) -> bool:
@@ -114,70 +121,56 @@ def _is_trained(folder: Path) -> bool:
     return marks and not (folder / "config.json").exists()
 
 
-def _frozen(config: Config) -> AdapterConfig:
-    """The smallest new adapter. It changes nothing, and spares the base its fp32 copy and gradients."""
-    return AdapterConfig(name="qlora" if config.adapter.name == "qlora" else "lora", rank=1, embeddings="none")
+def _quantization(config: Config) -> dict[str, Any]:
+    """All that counts of the command's adapter settings: whether it asks for a 4-bit or a 16-bit base."""
+    return config.adapter.model_dump(include={"name"}, exclude_unset=True) if config.adapter.name != "none" else {}
 
 
-def _follow_checkpoint(config: Config, folder: Path) -> dict[str, Any]:
+def _follow_checkpoint(config: Config, folder: Path) -> Trained:
     checkpoint = find_checkpoint(folder, use=None)
-    theirs = checkpoint.config
-    config.train.init_from, config.adapter = str(checkpoint.path), theirs.adapter
+    theirs, own_data = checkpoint.config, config.data.path is None and config.data.eval_path is None
+    config.train.init_from, config.adapter = str(checkpoint.path), AdapterConfig()
     config.model.path = config.model.path or str(checkpoint.base_folder())
-    if config.data.path is None and config.data.eval_path is None:
+    if own_data:
         config.objective = theirs.objective
-        return theirs.data.model_dump()
-    return theirs.data.model_dump(include=RENDERING)
+    reference = _reference(config, checkpoint.path.parent, checkpoint.contents.get("run"))
+    return Trained(theirs.data.model_dump(include=None if own_data else RENDERING), reference)
 
 
-def _follow_adapter(config: Config, folder: Path) -> None:
-    config.adapter = _frozen(config)
-    try:
-        if config.model.path is None:
-            settings = json.loads((folder / SETTINGS).read_bytes())
-            config.model.path, config.model.revision = _named_base(settings, folder), settings.get("revision")
-        adapter = PeftAdapter(folder, _plain_base(config))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{folder / SETTINGS} is not JSON: {error}. Fix it, or copy the adapter again.") from None
-    except ValueError as reason:
-        raise UserError(
-            f"The adapter in {folder} cannot be scored: {reason}. "
-            "Merge it into its base model with PEFT's merge_and_unload, and give the result as model.path."
-        ) from None
-    config.adapter.targets = modules_with(adapter.shapes, "lora_A")
-    config.adapter.rank = next((shape[0] for name, shape in adapter.shapes.items() if name.endswith(".lora_A")), 1)
-    config.adapter.alpha, config.adapter.token_ids = adapter.scale * config.adapter.rank, adapter.token_ids
-    if modules_with(adapter.shapes, "weight"):
-        config.adapter.embeddings = "all"
+def _follow_adapter(config: Config, folder: Path) -> Trained:
+    config.adapter = AdapterConfig(**_quantization(config))
+    record, reference = export_record(folder), None
+    if config.objective.name == "dpo" and record.get("reference"):
+        if not (reference := folder / IN_EXPORT).exists():
+            raise UserError(
+                f"{folder} lacks the adapter that its DPO run began with, which is its reference. "
+                f"Copy that adapter to {reference}."
+            )
+    elif record and "reference" not in record:  # an export of version 0.1.0, of which only its run's folder knows
+        reference = _reference(config, folder.parent, record_of(folder.parent))
+    return Trained(record.get("data", {}), reference)
 
 
-def _named_base(settings: Any, folder: Path) -> str:
-    base = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
-    if isinstance(base, str) and (is_hub_id(base) or (base and Path(base).is_dir())):
-        return base
+def _reference(config: Config, run_dir: Path, run: dict[str, Any] | None) -> Path | None:
+    if config.objective.name != "dpo" or not (run and has_reference_model(run)):
+        return None
+    if found := find_reference_model(run_dir, run):
+        return found
     raise UserError(
-        f"The adapter in {folder} names {base!r} as its base model, which is not here. "
-        f"Give model.path=BASE train.init_from={folder}."
+        f"The reference of this DPO run is the weights that it began with. {run_dir / IN_RUN} is missing or damaged, "
+        f"and {run['config']['train']['init_from']} is gone or has changed. Put either back."
     )
 
 
-def _plain_base(config: Config) -> BaseWeights:
-    folder = model_folder(config)
-    return BaseWeights(folder, build_skeleton(read_text_config(folder), compute_dtype(config)))
+def _starting_from(config: Config, folder: Path) -> Config:
+    config = config.model_copy(deep=True)
+    config.train.init_from = str(folder)
+    return config
 
 
-def _rendering(folder: Path, adapter: bool = False) -> dict[str, Any]:
-    """How an export's data was rendered. A whole model's template is found with its tokenizer."""
-    rendering = (read_note(folder / RECORD) or {}).get("data", {})
-    if adapter and rendering.get("renderer") != "role_colon" and (folder / "chat_template.jinja").exists():
-        rendering["chat_template"] = str(folder / "chat_template.jinja")
-    return rendering
-
-
-def _inherit(config: Config, trained: dict[str, Any], overrides: Sequence[str]) -> None:
-    """Take the `data.*` keys that the command leaves alone. A renderer or template replaces all three."""
+def _follow_data(config: Config, trained: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Take the `data.*` keys that the command leaves alone."""
     named = {match[1] for word in overrides if (match := re.match(r"\+*data\.(\w+)=", word))}
+    named |= config.data.model_fields_set & set(INHERITABLE["data"])
     given = config.data.model_dump(exclude_defaults=True) | config.data.model_dump(include=named)
-    if given.keys() & {"renderer", "chat_template"}:
-        trained = {key: value for key, value in trained.items() if key not in TEMPLATE}
-    config.data = validate({"data": trained | given}).data
+    config.data = validate({"data": {key: trained[key] for key in trained.keys() - INHERITED} | given}).data

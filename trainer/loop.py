@@ -1,20 +1,21 @@
 """A run, from top to bottom."""
 
 import logging
-import math
 from pathlib import Path
 
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.folder import RunFolder
+from trainer.checkpoint.inheritance import run_heritage, with_heritage
+from trainer.checkpoint.reference_model import has_reference_model, keep_reference_model
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.start import Start
 from trainer.checkpoint.state import Stage
 from trainer.config import Config
 from trainer.data import Corpus, Steps, load_corpus
 from trainer.distributed import Job, Stop
-from trainer.errors import UserError
+from trainer.divergence import Divergence
 from trainer.learner import Learner
-from trainer.metrics import StepRecord, Tracker, profiled
+from trainer.metrics import Tracker, profiled
 from trainer.model.build import open_model
 from trainer.model.embeddings import settle_embeddings
 from trainer.reference import build_task
@@ -26,17 +27,21 @@ log = logging.getLogger(__name__)
 def train(config: Config, job: Job) -> bool:
     """Start or resume the run. Returns whether it is finished; if not, the same call carries on."""
     # No process group exists until the learner does, so however long these take, no collective can time out.
-    with RunFolder(config, job) as folder:
+    heritage = job.share("heritage", {} if job.rank else run_heritage(config))
+    config = with_heritage(config, heritage)
+    with RunFolder(config, job, heritage) as folder:
         corpus = load_corpus(config)
         steps = Steps(corpus, config)
         folder.check_data(corpus.fingerprint, steps.total)
         base = BaseModel.of(config)
         folder.check_base(base)
+        folder.check_start()
         if folder.finished:
             log.info("This run is finished already. Its result is %s.", folder.final)
             return True
 
-        learner = _build_learner(config, job, folder, base, corpus, steps)
+        stage = _build_learner(config, job, folder, base, corpus, steps)
+        learner = stage.learner
         stop = Stop(job, learner.world)
         job.has_work_to_save = True  # DPO scores its reference here, and keeps what it has scored
         task = build_task(learner, corpus, steps, folder.reference, stop.agreed)
@@ -49,9 +54,11 @@ def train(config: Config, job: Job) -> bool:
         run, first = Run(task, corpus, steps), resumed.step if resumed else 0
         with (
             Tracker(config, run.info(), resumed.state if resumed else None) as tracker,
-            Saver(Stage(learner, base, corpus.serving), folder, tracker, first) as saver,
+            Saver(stage, folder, tracker, first) as saver,
         ):
             step = _take_steps(run, first, job, stop, tracker, saver)
+            if not stop.reason:
+                Divergence(learner, job).check_result(steps.records(step), step)
             saver.save(step)
             saver.wait()
             if stop.reason:
@@ -64,31 +71,37 @@ def train(config: Config, job: Job) -> bool:
         return True
 
 
-def _build_learner(
-    config: Config, job: Job, folder: RunFolder, base: BaseModel, corpus: Corpus, steps: Steps
-) -> Learner:
-    """A learner with the weights that the run began with, as far as it still needs them."""
-    settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids)
+def _build_learner(config: Config, job: Job, folder: RunFolder, base: BaseModel, corpus: Corpus, steps: Steps) -> Stage:
+    """A learner with the weights that the run began with, as far as it still needs them, and its host copy."""
+    if trained := folder.trained_adapter:
+        config.adapter = trained
+    else:
+        settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids)
     model, start = open_model(config, Path(base.folder)), None
     if config.train.init_from and folder.needs_start:
         start = Start(config, base, *model)
-        folder.check_start(start.identity)
+        folder.check_start(start.identities)
     learner = Learner(config, job.connect(), workload(corpus, steps), model)
     log.info("\n".join(corpus.describe() + learner.describe()))
+    stage = Stage(learner, base, corpus.serving)
     if start:
         start.load(learner.engine)
-    return learner
+        if has_reference_model(folder.about):
+            keep_reference_model(stage, folder.path, folder.about["start"])
+    return stage
 
 
 def _take_steps(run: Run, step: int, job: Job, stop: Stop, tracker: Tracker, saver: Saver) -> int:
     """Go on from `step` until the end, an early stop or an agreed one. Returns the last step that was taken."""
     config, total = run.learner.config, run.steps.total
+    divergence = Divergence(run.learner, job)
     while True:
         due = step % (config.eval.every_steps or total) == 0 or step == total
         if due and len(run.corpus.eval) and tracker.last_eval_step != step:
             evaluation = evaluate(run.task, run.corpus, step, stop.agreed)
             if evaluation is None:
                 return step  # the job that resumes evaluates this step
+            divergence.check_evaluation(evaluation, run.corpus.eval)
             tracker.evaluation(evaluation)
         if step == total or tracker.should_stop:
             return step
@@ -103,17 +116,9 @@ def _take_steps(run: Run, step: int, job: Job, stop: Stop, tracker: Tracker, sav
         job.has_work_to_save = True
         tracker.step(record)
         if tracker.skipped_in_a_row >= config.train.max_skipped_steps:
-            job.fail(UserError(_diverged(record, tracker.skipped_in_a_row)))
+            what = f"The loss or gradient was not finite in {tracker.skipped_in_a_row} steps in a row."
+            divergence.fail(what, run.steps.records(step), record.rows)
 
 
 def _early(tracker: Tracker) -> str:
     return f", early: the evaluation loss was lowest at step {tracker.best_step}" if tracker.should_stop else ""
-
-
-def _diverged(record: StepRecord, count: int) -> str:
-    rows = [row for row in record.rows if not math.isfinite(row.loss)] or record.rows
-    named = ", ".join(row.origin for row in rows[:8]) + (f" and {len(rows) - 8} more" if len(rows) > 8 else "")
-    return (
-        f"The loss or gradient was not finite in {count} steps in a row, and they were skipped. "
-        f"Rows of step {record.step}: {named}. Check these rows, or lower optim.lr."
-    )

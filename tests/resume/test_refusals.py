@@ -68,7 +68,7 @@ def test_differences_are_named_before_weights_load_and_moves_are_none(job, run, 
     assert "other data: its rows" in refusal(here)
     kit.write_chats(data, 22)
     tiny.save(tiny.transformers.AutoModelForCausalLM.from_pretrained(model), model)
-    assert f"another base model: the config or the weights in {model} changed" in refusal(here)
+    assert f"another base model: in {model}, model.layers.0 changed" in refusal(here)
     with pytest.raises(UserError, match="not the one that was trained on"):
         find_checkpoint(run).base_folder()
     assert (run / "config.yaml").read_text() == config

@@ -13,7 +13,7 @@ FREE = (
     *("checkpoint", "run", "cache", "wandb", "profile", "plan", "slurm"),
     *("train.extend", "train.max_skipped_steps", "eval.every_steps"),
 )
-BY_CONTENT = ("model", "data")  # judged by their digests, so files may move
+BY_CONTENT = ("model.path", "model.revision", "data")  # judged by their digests, so files may move
 LENGTH = ("train.epochs", "train.max_steps")
 EARLY_STOPPING = ("eval.patience", "eval.threshold")
 
@@ -29,6 +29,8 @@ class Changes:
 
     def forbidden(self) -> list[str]:
         allowed = dict(self._matching(FREE + BY_CONTENT + LENGTH + EARLY_STOPPING))
+        if (moved := self._pairs.get("train.init_from")) and all(moved):  # judged by its digest too
+            allowed["train.init_from"] = moved
         return self.within(*(key for key in self._pairs if key not in allowed))
 
     def of_early_stopping(self) -> list[str]:

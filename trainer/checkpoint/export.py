@@ -1,8 +1,6 @@
 """Turns a checkpoint into a folder that PEFT, Transformers and vLLM load. It needs one process and no GPU."""
 
 import glob
-import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,18 +9,21 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from trainer.cache import digest
 from trainer.checkpoint.card import Kind, model_card
 from trainer.checkpoint.export_adapter import write_adapter
-from trainer.checkpoint.export_files import write_json, write_small_files
+from trainer.checkpoint.export_files import write_small_files
 from trainer.checkpoint.export_model import write_model
+from trainer.checkpoint.records import export_damage, export_record, write_export_record
+from trainer.checkpoint.reference_model import has_reference_model, write_reference_adapter
 from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, remove, sync
 from trainer.errors import UserError
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import BaseWeights
 
-RECORD = "export.json"
+RENDERING = {"renderer", "date", "add_tokens", "thinking", "train_on"}  # the `data.*` keys that its record holds
 
 
 def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: Path | None = None) -> None:
@@ -36,17 +37,28 @@ def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: 
     if _holds(out, record):
         return
     folder = checkpoint.base_folder(base_folder)
-    base = BaseWeights(folder, build_skeleton(read_text_config(folder), torch.float32))
+    checkpoint, config = _Finite(checkpoint.path), checkpoint.config
+    overrides, reference = config.model.overrides, has_reference_model(checkpoint.contents.get("run"))
+    record |= {"data": config.data.model_dump(include=RENDERING), "overrides": overrides}
+    record |= {"qlora": config.adapter.name == "qlora", "reference": reference}
+    base = BaseWeights(folder, build_skeleton(read_text_config(folder, overrides), torch.float32))
     with _drafting(out, checkpoint) as draft:
-        write_small_files(
-            folder, draft, checkpoint.serving, checkpoint.config.data.add_tokens, adapter=kind == "adapter"
-        )
+        write_small_files(folder, draft, checkpoint.serving, config.data.add_tokens, kind == "adapter", overrides)
         (draft / "README.md").write_bytes(model_card(checkpoint, kind, base).encode())
         (write_adapter if kind == "adapter" else write_model)(checkpoint, base, draft)
-        rendering = checkpoint.config.data.model_dump(
-            include={"renderer", "date", "add_tokens", "thinking", "train_on"}
-        )
-        write_json(draft / RECORD, record | {"data": rendering, "files": sorted(os.listdir(draft))})
+        if reference and kind == "adapter":
+            write_reference_adapter(checkpoint, base, draft)
+        write_export_record(draft, record)
+
+
+class _Finite(Checkpoint):
+    """Checks the weights as the export reads them, which spares it a pass of its own."""
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        values = super().read(name, start, stop)
+        if not values.isfinite().all():
+            raise UserError(f"{name} in {self.path} is not finite: training diverged. Export an earlier checkpoint.")
+        return values
 
 
 def kind_of(checkpoint: Checkpoint, merge: bool) -> Kind:
@@ -54,9 +66,8 @@ def kind_of(checkpoint: Checkpoint, merge: bool) -> Kind:
 
 
 def _holds(out: Path, record: dict[str, Any]) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        found = json.loads((out / RECORD).read_bytes())
-        return all(found[key] == record[key] for key in record) and all((out / f).exists() for f in found["files"])
+    with suppress(UserError):
+        return record.items() <= export_record(out).items() and not export_damage(out)
     return False
 
 
@@ -86,6 +97,9 @@ def _drafting(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
 
 def _check_free(out: Path) -> None:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise UserError(f"{out} holds something else, and an export overwrites nothing. Move it, or give a new folder.")
+        raise UserError(
+            f"{out} holds something else or a damaged export, and an export overwrites nothing. "
+            "Move it, or give a new folder."
+        )
     if out.is_mount() or out == Path.cwd():
         raise UserError(f"An export cannot take the place of {out}. Give a new folder in it, such as {out / 'model'}.")

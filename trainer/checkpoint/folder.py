@@ -3,7 +3,6 @@
 import datetime
 import errno
 import fcntl
-import json
 import logging
 import os
 import socket
@@ -17,18 +16,23 @@ from typing import Any, NoReturn, Self
 from trainer.cache import digest, write_atomically
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import LENGTH, Changes
+from trainer.checkpoint.inheritance import Heritage
 from trainer.checkpoint.paths import REFERENCE, checkpoint_path, checkpoint_paths
+from trainer.checkpoint.records import EDITABLE, FINISHED, export_damage, read_record, write_record
+from trainer.checkpoint.start import identities_of
 from trainer.checkpoint.state import restore
 from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, remove
 from trainer.config import Config, dump_config
+from trainer.config.schema import AdapterConfig
 from trainer.distributed import Job
 from trainer.errors import UserError
+from trainer.hub import start_folder
 from trainer.learner import Learner
 from trainer.metrics.files import METRICS, REPORT, STATE
 
 log = logging.getLogger(__name__)
 
-LOCK, CONFIG, FINISHED, FINAL = ".lock", "config.yaml", "finished.json", "final"
+LOCK, CONFIG, FINAL = ".lock", "config.yaml", "final"
 HEADING = "# The settings of this Espalier run.\n"  # tells our config.yaml from another program's
 LOCK_SECONDS = 10.0  # a killed launcher's ranks take a moment to follow it
 
@@ -36,12 +40,12 @@ LOCK_SECONDS = 10.0  # a killed launcher's ranks take a moment to follow it
 class RunFolder:
     """Every rank makes the same calls. Only rank 0 changes the folder."""
 
-    def __init__(self, config: Config, job: Job) -> None:
+    def __init__(self, config: Config, job: Job, heritage: Heritage | None = None) -> None:
         self.path, self.final = config.run_dir, config.run_dir / FINAL
         self._config, self._job = config, job
         self._lock: int | None = None
         self._extends = False
-        self.about: dict[str, Any] = {"start": None}  # what a later job is checked against
+        self.about: dict[str, Any] = {"start": None, "heritage": heritage or {}}  # what a later job is checked against
 
     def __enter__(self) -> Self:
         """Take the folder, refuse other settings, and give the config the run's own date and model revision."""
@@ -76,6 +80,11 @@ class RunFolder:
         return self._found["finished"] and not self._extends
 
     @property
+    def trained_adapter(self) -> AdapterConfig | None:
+        """The adapter's settings in the checkpoints, where `auto` is settled. None if there are no checkpoints."""
+        return self._found["adapter"] and AdapterConfig.model_validate(self._found["adapter"])
+
+    @property
     def needs_start(self) -> bool:
         """Whether the weights that the run began with are needed: to begin, or for more of DPO's reference."""
         if not self._found["steps"]:
@@ -104,14 +113,25 @@ class RunFolder:
 
     def check_base(self, base: BaseModel) -> None:
         self.about["base"] = asdict(base)
-        if self._past and base.identity != self._past["base"]["identity"]:
-            changed = f"the config or the weights in {base.folder} changed"
-            self._refuse("another base model", self._changes.within("model") or [changed])
+        if self._past:
+            trained = BaseModel(**self._past["base"])
+            if changes := trained.changes_in(base):
+                self._refuse("another base model", [*self._changes.within("model"), changes])
+            self.about["base"]["identity"] = trained.identity  # it names DPO's reference, and format 1 had another
 
-    def check_start(self, identity: str) -> None:
-        self.about["start"] = identity
-        if self._past and identity != self._past["start"]:
-            self._refuse("other starting weights", [f"train.init_from={self._config.train.init_from} changed"])
+    def check_start(self, identities: list[str] | None = None) -> None:
+        """With no `identities`, those of `train.init_from` if it is still there: a run goes on without it."""
+        if identities is None and self._past and self._config.train.init_from:
+            with suppress(UserError):
+                identities = identities_of(start_folder(self._config, download=False))
+        if identities and not self._past:
+            self.about["start"] = identities[0]
+        elif identities and self._past["start"] not in identities:
+            raise UserError(
+                f"{self.path} holds a run with other starting weights than train.init_from="
+                f"{self._config.train.init_from} has now. Give the weights that it began with, or move that folder "
+                f"away to go on without them, or {self._anew()}"
+            )
 
     def resume(self, learner: Learner) -> Checkpoint | None:
         """Restore the newest sound checkpoint, if there is any, and make the folder ready for this job."""
@@ -135,9 +155,8 @@ class RunFolder:
 
     def mark_finished(self, step: int) -> None:
         if self._job.rank == 0:
-            record = self.about | {"step": step}
             with self._writing():
-                write_atomically(self.path / FINISHED, [json.dumps(record, indent=2), "\n"])
+                write_record(self.path / FINISHED, self.about | {"step": step})
 
     def _take(self) -> None:
         """A POSIX lock ends with its process, however that dies, and forked workers do not inherit it."""
@@ -156,28 +175,38 @@ class RunFolder:
                 remove(draft)
 
     def _look(self) -> dict[str, Any]:
-        paths, past, reasons = checkpoint_paths(self.path), None, []
+        paths, past, adapter, reasons = checkpoint_paths(self.path), None, None, []
         if not paths:
             self._check_own()
-        with suppress(FileNotFoundError, ValueError):
-            past = json.loads((self.path / FINISHED).read_bytes())
-        finished = past is not None and self.final.exists()
-        if past and not (finished or paths):
+        try:
+            past = read_record(self.path / FINISHED)
+        except ValueError as error:
+            if not paths:
+                raise UserError(f"{self.path / FINISHED} is damaged: {error}. Restore it, or {self._anew()}") from None
+        # With no checkpoint to export again, edits to an export's settings are no reason to refuse it.
+        damage = export_damage(self.final, () if paths else EDITABLE) if self.final.exists() else "it is gone"
+        finished = past is not None and not damage
+        if past and damage and not paths:
             raise UserError(
-                f"The run in {self.path} was finished, but its {FINAL}/ and its checkpoints are gone. "
-                f"Put them back, delete {self.path / FINISHED} to train it again, or {self._anew()}"
+                f"The run in {self.path} was finished, but its checkpoints are gone and its {FINAL}/ is not whole: "
+                f"{damage}. Put them back, delete {self.path / FINISHED} and {FINAL}/ to train it again, "
+                f"or {self._anew()}"
             )
         for path in paths.values():
             try:
-                past = past or self._record_in(Checkpoint(path))
-            except Damaged as damage:
-                reasons.append(f"{damage} ")
+                checkpoint = Checkpoint(path)
+            except Damaged as error:
+                reasons.append(f"{error} ")
+            else:
+                past, adapter = past or self._record_in(checkpoint), checkpoint.config.adapter.model_dump()
+                break
         if paths and not past:
             raise self._all_damaged(reasons[0])
         if self.final.exists() and not past:
             raise UserError(f"{self.final} exists, and would be overwritten. Move it away, or {self._anew()}")
         date = past["config"]["data"]["date"] if past else datetime.date.today().isoformat()
-        return {"steps": list(paths), "past": past, "finished": finished, "date": date}
+        found = {"steps": list(paths), "past": past, "adapter": adapter, "finished": finished, "date": date}
+        return found | {"damage": self.final.exists() and damage}
 
     def _check_own(self) -> None:
         """config.yaml is the first of these files that a run writes, so it vouches for the others."""
@@ -212,7 +241,9 @@ class RunFolder:
         log.info("Extending the run: %s. The schedule now spans %d steps.", "; ".join(changes), total_steps)
 
     def _make_ready(self, damaged: list[Path]) -> None:
-        for path in damaged:
+        if damage := self._found["damage"]:
+            log.warning("%s is not as it was exported: %s. It is kept as %s.damaged.", self.final, damage, FINAL)
+        for path in damaged + [self.final] * bool(damage):
             aside = path.with_name(f"{path.name}.damaged")
             if aside.exists():
                 remove(aside)

@@ -4,12 +4,12 @@ import json
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.checkpoint.export_keys import PREFIX, SUFFIXES, adapter_keys, is_tied
+from trainer.errors import UserError
 from trainer.model.weights import BaseWeights, TensorFiles
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -33,39 +33,45 @@ MUST_BE_AMONG = {
 }
 
 
-class PeftAdapter:
-    scale: float
+class PeftSettings:
+    """What adapter_config.json says."""
+
     token_ids: list[int]  # whose embeddings it trains
 
-    def __init__(self, folder: Path, base: BaseWeights) -> None:
+    def __init__(self, folder: Path) -> None:
         try:
             settings = json.loads((folder / SETTINGS).read_bytes())
         except ValueError as error:
-            raise ValueError(f"its {SETTINGS} is not JSON ({error})") from None
-        self._read_settings(settings if isinstance(settings, dict) else {})
+            raise UserError(f"{folder / SETTINGS} is not JSON: {error}. Fix it, or copy the adapter again.") from None
+        settings = settings if isinstance(settings, dict) else {}
+        variants = [key for key in MUST_BE_OFF if settings.get(key)] + [
+            f"{key}={settings[key]}" for key, plain in MUST_BE_AMONG.items() if settings.get(key, plain[0]) not in plain
+        ]
+        if variants:
+            raise ValueError(f"it uses {', '.join(variants)}")
+        self.rank, alpha = settings.get("r", 0), settings.get("lora_alpha", 0)
+        if not all(isinstance(number, int | float) and 0 < number < math.inf for number in (self.rank, alpha)):
+            raise ValueError(f"its {SETTINGS} needs positive numbers for `r` and `lora_alpha`")
+        self.scale: float = alpha / (math.sqrt(self.rank) if settings.get("use_rslora") else self.rank)
+        self.dropout: float = settings.get("lora_dropout") or 0.0
+        self.base, self.revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+        rows = settings.get("trainable_token_indices") or []
+        self.token_ids, *others = rows.values() if isinstance(rows, dict) else [rows]
+        if any(ids != self.token_ids for ids in others):
+            raise ValueError("it trains other tokens in the head than in the embeddings")
         if not (folder / TENSORS).exists():
             raise ValueError(f"it has no {TENSORS}, and other formats are not read")
+
+
+class PeftAdapter(PeftSettings):
+    def __init__(self, folder: Path, base: BaseWeights) -> None:
+        super().__init__(folder)
         self._files = TensorFiles([folder / TENSORS])
         self._keys = self._match_keys(base)
         self.shapes = {name: self._files.shapes[key] for name, key in self._keys.items()}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         return self._files.read(self._keys[name], start, stop)
-
-    def _read_settings(self, settings: dict[str, Any]) -> None:
-        variants = [key for key in MUST_BE_OFF if settings.get(key)] + [
-            f"{key}={settings[key]}" for key, plain in MUST_BE_AMONG.items() if settings.get(key, plain[0]) not in plain
-        ]
-        if variants:
-            raise ValueError(f"it uses {', '.join(variants)}")
-        rank, alpha = settings.get("r", 0), settings.get("lora_alpha", 0)
-        if not all(isinstance(number, int | float) and 0 < number < math.inf for number in (rank, alpha)):
-            raise ValueError(f"its {SETTINGS} needs positive numbers for `r` and `lora_alpha`")
-        self.scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-        rows = settings.get("trainable_token_indices") or []
-        self.token_ids, *others = rows.values() if isinstance(rows, dict) else [rows]
-        if any(ids != self.token_ids for ids in others):
-            raise ValueError("it trains other tokens in the head than in the embeddings")
 
     def _match_keys(self, base: BaseWeights) -> dict[str, str]:
         """An adapter of a multimodal model may be in the published layout or in the text decoder's own."""

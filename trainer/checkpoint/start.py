@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainer.cache import digest
-from trainer.checkpoint.base_model import BaseModel, sample_tensors
-from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS, PeftAdapter
+from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.model_digests import sample_tensors
+from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS, PeftAdapter, PeftSettings
 from trainer.checkpoint.store import Checkpoint, find_checkpoint, modules_with
 from trainer.config import Config
-from trainer.engines import Engine
+from trainer.digests import content_digest
+from trainer.engines import Engine, Piece
 from trainer.errors import UserError
 from trainer.hub import start_folder
 from trainer.model.scorer import Scorer
@@ -20,6 +22,7 @@ from trainer.model.weights import BaseWeights
 log = logging.getLogger(__name__)
 
 Shapes = dict[str, tuple[int, ...]]
+PEFT_MERGE = "PEFT's merge_and_unload"
 
 
 class Start:
@@ -33,28 +36,42 @@ class Start:
         self._source: Checkpoint | PeftAdapter
         if (folder / SETTINGS).exists():
             self._source = self._open_adapter(folder, weights)
-            self.identity = digest(sample_tensors(folder / TENSORS))
-        elif (folder / "config.json").exists():
-            self._refuse("is a whole model. Give it as model.path instead.")
+            self._token_ids = self._source.token_ids
         else:
             self._source = self._open_checkpoint(folder, base)
-            self.identity = digest(self._source.contents["checksums"])
+            self._token_ids, folder = self._source.config.adapter.token_ids, self._source.path
+        self.identities = identities_of(folder)
         for name, shape in self._source.shapes.items():
-            if shape != self._trained.get(name):
-                self._refuse(f"was made for another model: {name} has shape {shape}, not {self._trained.get(name)}.")
+            ours = self._trained.get(name)
+            if ours and name.endswith(".token_rows"):  # this run may train more tokens
+                ours = (len(self._token_ids), ours[1])
+            if shape != ours:
+                self._refuse(f"was made for another model: {name} has shape {shape}, not {ours}.")
 
     def load(self, engine: Engine) -> None:
         for name, piece in engine.masters().items():
-            if name in self._source.shapes:
+            if name in self._source.shapes and name.endswith(".token_rows"):
+                self._load_rows(piece, name)
+            elif name in self._source.shapes:
                 piece.load(self._source, name)
         engine.refresh()
-        log.info("The starting weights are those of %s.", self._name)
+        log.info("Loaded the weights of %s.", self._name)
+
+    def _load_rows(self, piece: Piece, name: str) -> None:
+        """Each of the source's rows goes to its token's place among ours, as far as this rank holds that."""
+        width = piece.shape[1]
+        for row, token in enumerate(self._token_ids):
+            place = self._config.adapter.token_ids.index(token) * width - piece.start
+            low, high = max(place, 0), min(place + width, len(piece.values))
+            if low < high:
+                start = row * width + low - place
+                piece.values[low:high].copy_(self._source.read(name, start, start + high - low))
 
     def _open_checkpoint(self, folder: Path, base: BaseModel) -> Checkpoint:
         checkpoint = find_checkpoint(folder, use=None)
         theirs, export = checkpoint.config.adapter, f"trainer export {shlex.quote(str(checkpoint.path))} OUT"
-        if checkpoint.base.identity != base.identity:
-            self._refuse(f"was trained on another base model, the one that was in {checkpoint.base.folder}.")
+        if changes := checkpoint.base.changes_in(base):
+            self._refuse(f"was trained on another base model, the one that was in {checkpoint.base.folder}: {changes}.")
         if theirs.name != "none":
             self._check_adapter(checkpoint.shapes, theirs.alpha / theirs.rank, theirs.token_ids, f"`{export} --merge`")
         elif self._config.adapter.name != "none":
@@ -62,12 +79,11 @@ class Start:
         return checkpoint
 
     def _open_adapter(self, folder: Path, weights: BaseWeights) -> PeftAdapter:
-        how = "PEFT's merge_and_unload"
         try:
             adapter = PeftAdapter(folder, weights)
         except ValueError as reason:
-            self._refuse(f"cannot be continued, because {reason}. {_merge(how)}")
-        self._check_adapter(adapter.shapes, adapter.scale, adapter.token_ids, how)
+            raise unusable_adapter(self._config, reason) from None
+        self._check_adapter(adapter.shapes, adapter.scale, adapter.token_ids, PEFT_MERGE)
         return adapter
 
     def _check_adapter(self, shapes: Shapes, scale: float, token_ids: list[int], how: str) -> None:
@@ -79,28 +95,48 @@ class Start:
         if overrides or rank != ours.rank or not math.isclose(scale, ours.alpha / ours.rank):
             overrides += [f"adapter.rank={rank}", f"adapter.alpha={scale * rank:.15g}"]
         if adapted != _with(self._trained, "lora_A"):
-            overrides.append(f"adapter.targets=[{','.join(self._targets(adapted))}]")
+            overrides.append(f"adapter.targets=[{','.join(short_targets(adapted, self._modules))}]")
         if _with(shapes, "weight") and ours.embeddings != "all":
             overrides.append("adapter.embeddings=all")
-        if token_ids and token_ids != ours.token_ids:
-            overrides += ["adapter.embeddings=none", f"adapter.token_ids=[{','.join(map(str, token_ids))}]"]
+        if not set(token_ids) <= set(ours.token_ids):
+            overrides += ["adapter.embeddings=auto"]
         if overrides:
             self._refuse(
-                f"is another adapter than this run's. To continue it, add: {shlex.join(overrides)}\n{_merge(how)}"
+                f"is another adapter than this run's. To continue it, add: {shlex.join(overrides)}\n"
+                f"Or train a new one on top of it. {merge_advice(how)}"
             )
-
-    def _targets(self, adapted: set[str]) -> list[str]:
-        """Short names, where every layer of that name is adapted."""
-        partly = {module.rpartition(".")[2] for module in self._modules - adapted}
-        return sorted({module if (leaf := module.rpartition(".")[2]) in partly else leaf for module in adapted})
 
     def _refuse(self, reason: str) -> NoReturn:
         raise UserError(f"train.init_from={self._name} {reason}") from None
+
+
+def identities_of(folder: Path) -> list[str]:
+    """Digests of the weights in an adapter's folder, a run or a checkpoint. A new run records the first."""
+    if not (folder / SETTINGS).exists():
+        return [digest(find_checkpoint(folder, use=None).contents["checksums"])]
+    try:
+        peft = PeftSettings(folder)
+        sampled = digest(sample_tensors(folder / TENSORS))  # what a run in checkpoint format 1 recorded
+    except ValueError as reason:
+        raise UserError(f"Cannot read the adapter in {folder}: {reason}.") from None
+    return [digest(content_digest(folder / TENSORS), peft.scale, peft.token_ids), sampled]
+
+
+def short_targets(adapted: set[str], modules: set[str]) -> list[str]:
+    """`adapter.targets` for the adapted modules: short names, where every module of that name is adapted."""
+    partly = {module.rpartition(".")[2] for module in modules - adapted}
+    return sorted({module if (leaf := module.rpartition(".")[2]) in partly else leaf for module in adapted})
+
+
+def unusable_adapter(config: Config, reason: ValueError) -> UserError:
+    return UserError(
+        f"The adapter {config.train.init_from} cannot be used, because {reason}. {merge_advice(PEFT_MERGE)}"
+    )
 
 
 def _with(shapes: Shapes, leaf: str) -> set[str]:
     return set(modules_with(shapes, leaf))
 
 
-def _merge(how: str) -> str:
-    return f"To train on top of it, merge it into its base model with {how}, and give the result as model.path."
+def merge_advice(how: str) -> str:
+    return f"Merge it into its base model with {how}, and give the result as model.path."

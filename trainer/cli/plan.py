@@ -26,9 +26,11 @@ def main(argv: list[str]) -> None:
     config = load_config(args.overrides, args.config_dir)
     environment.configure(config)
 
+    from trainer.checkpoint.inheritance import preview
     from trainer.hub import model_folder
     from trainer.planner.report import plan
 
+    config = preview(config)
     folder = model_folder(config, weights=False)
     report = plan(config, folder, _read_data(config) if args.data or _is_quick(config, folder) else None)
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, config)))

@@ -3,7 +3,7 @@
 import logging
 
 from trainer import environment
-from trainer.checkpoint.paths import checkpoint_paths
+from trainer.checkpoint.inheritance import has_begun, run_heritage, with_heritage
 from trainer.cli import command_parser
 from trainer.config import load_config
 from trainer.errors import UserError
@@ -22,12 +22,15 @@ def main(argv: list[str]) -> None:
     from trainer.data import load_corpus
     from trainer.data.sources import dataset_repo
 
+    def pin(*repos: hub.Repo | None) -> None:
+        for repo in dict.fromkeys(filter(None, repos)):
+            print(f"The {repo.kind} {repo.id} is pinned to {repo.commit(args.update)}.")
+
+    if starts := config.train.init_from and not has_begun(config):  # a resumed run has its own weights
+        pin(hub.start_repo(config))
+    config = with_heritage(config, run_heritage(config))
     sources = config.data.train_sources + config.data.eval_sources
-    repos = [hub.model_repo(config), *(dataset_repo(source, config.cache_dir) for source in sources)]
-    starts = config.train.init_from and not checkpoint_paths(config.run_dir)  # a resumed run has its own weights
-    repos += [hub.start_repo(config)] if starts else []
-    for repo in dict.fromkeys(filter(None, repos)):
-        print(f"The {repo.kind} {repo.id} is pinned to {repo.commit(args.update)}.")
+    pin(hub.model_repo(config), *(dataset_repo(source, config.cache_dir) for source in sources))
     # The data first: a bad row should not wait for the weights to download.
     print(*load_corpus(config).describe(), sep="\n")
     print(f"Model: {hub.model_folder(config)}")

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from trainer import environment
-from trainer.checkpoint.paths import checkpoint_paths
+from trainer.checkpoint.inheritance import preview, run_heritage, with_heritage
 from trainer.cli import command_parser
 from trainer.config.sweep import expand_sweep
 from trainer.credentials import holds_credential
 from trainer.errors import UserError
-from trainer.hub import check_local, model_folder, start_folder
+from trainer.hub import check_local, model_folder
 from trainer.slurm.memory import MemoryRequests, is_memory_given
 from trainer.slurm.script import Request
 from trainer.text import printable
@@ -42,9 +42,7 @@ def main(argv: list[str]) -> None:
             raise UserError("data.path is not set, so there is nothing to train on. Give a file, a folder or a hub id.")
         with _own_environment():
             environment.configure(request.config)
-            check_local(request.config)
-            if request.config.train.init_from and not checkpoint_paths(request.config.run_dir):
-                start_folder(request.config, download=False)
+            check_local(with_heritage(request.config, run_heritage(request.config, download=False)))
     for request in list(_with_memory(requests)):
         print(printable(f"Submitted job {request.submit()}: {request.config.run_dir}"), flush=True)
 
@@ -55,12 +53,13 @@ def _with_memory(requests: list[Request]) -> Iterator[Request]:
         if not is_memory_given(request.config):
             with _own_environment():
                 environment.configure(request.config)
+                config = preview(request.config, download=False)
                 try:
-                    folder = model_folder(request.config, weights=False, download=False)
+                    folder = model_folder(config, weights=False, download=False)
                 except UserError as error:  # only with --print, which needs no model
                     log.warning("The script asks for no memory, because the job cannot be planned: %s", error)
                 else:
-                    request = replace(request, planned_memory=memory.for_job(request.config, folder))
+                    request = replace(request, planned_memory=memory.for_job(config, folder))
         yield request
 
 

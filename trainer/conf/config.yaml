@@ -4,7 +4,7 @@ defaults:
   - model: null
   - data: null
   - optim: adamw
-  - adapter: lora
+  - adapter: null
   - packing: tree
   - parallel: auto
   - objective: sft

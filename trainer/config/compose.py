@@ -11,7 +11,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
@@ -21,7 +21,10 @@ from trainer.errors import UserError, suggest
 CONF = Path(__file__).parent.parent / "conf"
 DEFAULTS = Config().model_dump()
 DEFAULTS["optim"]["lr"] = None  # it depends on other keys
-ConfigStore.instance().store(name="schema", node=DEFAULTS)
+# These can come from `train.init_from`, so a config must show whether they were given or left to their default.
+INHERITABLE = {"adapter": list(DEFAULTS["adapter"]), "data": ["renderer", "chat_template"]}
+UNSET = {section: DEFAULTS[section] | dict.fromkeys(keys, MISSING) for section, keys in INHERITABLE.items()}
+ConfigStore.instance().store(name="schema", node=DEFAULTS | UNSET)
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
@@ -35,16 +38,34 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
         search = [f"hydra.searchpath=[{json.dumps(f'file://{folder}', ensure_ascii=False)}]"]
     # An experiment's or a site's keys start at the top, with or without a `# @package _global_` line.
     overrides = [re.sub(r"^\+(exp|site)=", r"+\1@_global_=", override) for override in overrides]
+    # Only the model's own config knows these keys, so they need no plus sign.
+    overrides = [re.sub(r"^\+?(?=model\.overrides[.=])", "++", override) for override in overrides]
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             composed = compose("config", [*search, *overrides], return_hydra_config=True)
         experiment = composed.hydra.runtime.choices.get("exp@_global_")
         values = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        config = validate(OmegaConf.to_container(values, resolve=True, throw_on_missing=True))
+        config = validate(_resolve(values))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error)) from None
     config.run.name = config.run.name or experiment
     return config
+
+
+def _resolve(composed: DictConfig) -> Any:
+    """Plain values, less the inheritable keys that nobody gave. Interpolations see those keys' defaults."""
+    unset = [
+        (section, key)
+        for section, keys in INHERITABLE.items()
+        for key in keys
+        if OmegaConf.is_dict(composed.get(section)) and OmegaConf.is_missing(composed[section], key)
+    ]
+    for section, key in unset:
+        composed[section][key] = DEFAULTS[section][key]
+    values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    for section, key in unset:
+        del values[section][key]
+    return values
 
 
 def dump_config(config: Config) -> str:

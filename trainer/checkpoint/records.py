@@ -1,0 +1,82 @@
+"""The JSON records of a finished run and of an export, by which a later command knows that they are whole."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from trainer.cache import digest, write_atomically
+from trainer.digests import content_digest, folder_digests
+from trainer.errors import UserError
+
+EXPORT_RECORD, FINISHED = "export.json", "finished.json"
+EDITABLE = ("README.md", "config.json", "adapter_config.json", "generation_config.json")  # people do, for serving
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    write_atomically(path, [json.dumps(record | {"digest": digest(record)}, indent=2), "\n"])
+
+
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None if there is no such file, and a ValueError if it is damaged. Version 0.1.0 stored no digest."""
+    if not path.exists():
+        return None
+    record = json.loads(path.read_bytes())
+    if not isinstance(record, dict) or record.pop("digest", None) not in (None, digest(record)):
+        raise ValueError("it does not match its checksum")
+    return record
+
+
+def write_export_record(folder: Path, record: dict[str, Any]) -> None:
+    """Call it last: it lists the folder's files, with their checksums."""
+    checksums = folder_digests(folder)
+    write_record(folder / EXPORT_RECORD, record | {"files": list(checksums), "checksums": checksums})
+
+
+def export_damage(folder: Path, editable: Collection[str] = (), cache_dir: Path | None = None) -> str | None:
+    """How an export differs from what was written. A file with no checksum, or an editable one, must only parse."""
+    name = EXPORT_RECORD
+    try:
+        if (record := read_record(folder / name)) is None:
+            return f"{name} is missing"
+        for name in record["files"]:
+            path, checksum = folder / name, record.get("checksums", {}).get(name)
+            if not path.exists():
+                return f"{name} is missing"
+            if checksum and path.name not in editable:
+                if content_digest(path, cache_dir) != checksum:
+                    return f"{name} does not match its checksum"
+            elif path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.suffix == ".safetensors":
+                safe_open(path, "numpy")
+    except (ValueError, KeyError, SafetensorError) as error:
+        return f"{name} cannot be read ({error})"
+    except OSError as error:  # the files may be sound
+        raise UserError(f"Cannot read {folder / name}: {error.strerror or error}.") from None
+    return None
+
+
+def export_record(folder: Path) -> dict[str, Any]:
+    """It is empty for a folder that Espalier did not write."""
+    try:
+        return read_record(folder / EXPORT_RECORD) or {}
+    except (OSError, ValueError) as error:
+        raise _damaged(folder, f"{EXPORT_RECORD} cannot be read ({error})") from None
+
+
+def open_export(folder: Path, cache_dir: Path) -> dict[str, Any]:
+    """The record, once the files have been checked against it."""
+    record = export_record(folder)
+    if record and (damage := export_damage(folder, EDITABLE, cache_dir)):
+        raise _damaged(folder, damage)
+    return record
+
+
+def _damaged(folder: Path, damage: str) -> UserError:
+    return UserError(
+        f"The export in {folder} is damaged: {damage}. Write it again with `trainer export`, or restore it. "
+        f"If you changed it on purpose, delete its {EXPORT_RECORD}."
+    )

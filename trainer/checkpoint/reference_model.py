@@ -1,0 +1,60 @@
+"""The weights that a DPO run began with. The run and its exports keep a copy, so that they can be scored later."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint.export_adapter import write_adapter
+from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS
+from trainer.checkpoint.start import identities_of
+from trainer.checkpoint.state import Stage
+from trainer.checkpoint.store import Checkpoint, find_checkpoint, remove
+from trainer.checkpoint.watchdog import ending_on_stall
+from trainer.config import Config
+from trainer.errors import UserError
+from trainer.hub import start_folder
+from trainer.model.weights import BaseWeights
+
+IN_RUN, IN_EXPORT = "reference-model", "reference"
+
+
+def has_reference_model(run: dict[str, Any] | None) -> bool:
+    """Whether the run with this record is DPO against other weights than its base's."""
+    return bool(run and run["start"] and run["config"]["objective"]["name"] == "dpo")
+
+
+def keep_reference_model(stage: Stage, run_dir: Path, identity: str) -> None:
+    """Store the learner's weights, which must be the starting ones. Collective."""
+    path, world = run_dir / IN_RUN, stage.learner.world
+    if world.rank == 0 and path.exists():
+        remove(path)
+    stage.capture(path, {"start": identity}, moments=False)
+    with ending_on_stall(world, path, stage.learner.config.parallel.timeout_minutes):
+        stage.write(world.aside())
+
+
+def find_reference_model(run_dir: Path, run: dict[str, Any]) -> Path | None:
+    """The run's own copy, or else its `train.init_from`, if that is unchanged."""
+    with suppress(UserError):
+        copy = Checkpoint(run_dir / IN_RUN)
+        if copy.contents["start"] == run["start"]:
+            if copy.config.adapter.name != "none":  # a whole model is checked as it is loaded
+                copy.check_weights()
+            return copy.path
+    with suppress(UserError):
+        source = start_folder(Config.model_validate(run["config"]), download=False)
+        if run["start"] in identities_of(source):
+            return source
+    return None
+
+
+def write_reference_adapter(checkpoint: Checkpoint, base: BaseWeights, export: Path) -> None:
+    """If it is gone, the export still serves, and `trainer eval` says what it lacks."""
+    if source := find_reference_model(checkpoint.path.parent, checkpoint.contents["run"]):
+        (folder := export / IN_EXPORT).mkdir()
+        if (source / SETTINGS).exists():
+            for name in (SETTINGS, TENSORS):
+                shutil.copyfile(source / name, folder / name)
+        else:
+            write_adapter(find_checkpoint(source, use=None), base, folder)
