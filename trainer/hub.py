@@ -39,6 +39,7 @@ TOKENIZER_FILES = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "processor_config.json",  # may hold the template
     "additional_chat_templates/*",
 ]
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -157,6 +157,7 @@ BROKEN = {
     "ragged.csv": ("prompt,completion\na,b\nc,d,e\n", "ragged.csv:3: the row has 3 cells"),
     "twice.csv": ("prompt,completion,completion\na,b,c\n", "two columns are called 'completion'"),
     "names.csv": ("q;a\n1;2\n", "columns 'q', 'a'.*data.columns.prompt"),
+    "kinds.csv": ("id,kind,body\n1,text,a\n2,code,b\n", "columns 'id', 'kind', 'body'"),
     "deep.jsonl": ('{"text": ' + "[" * 100 + "]" * 100 + "}", "deep.jsonl:1: .*limit of 64 levels"),
     "deeper.jsonl": ('{"text": ' + "[" * 100_000, "deeper.jsonl:1: .*limit of 64 levels"),
     "deeper.json": ("[\n" + '{"a":' * 100_000, "deeper.json:2: .*limit of 64 levels"),

@@ -87,6 +87,10 @@ SAME = {
         chat("Q", "User: a\nAssistant: b"),
     ),
     "lists as text": ({"prompt": repr([user("Q")]), "completion": repr([reply("A")])}, ONE),
+    "parts in a repeated prompt": (
+        {"prompt": [user([{"type": "text", "text": "Q"}])], "completion": ONE["messages"]},
+        ONE,
+    ),
     "closing tag alone": (chat("Q", "So 4. </think>\n\nA"), {"messages": [user("Q"), reply("A", "So 4.")]}),
     "metadata": (
         ONE | {"id": 1, "source": "s", "category": "c", "score": 0, "system_fingerprint": "f", "topic_label": "t"},
@@ -197,6 +201,8 @@ REFUSED = [
     ({"messages": [user("Q"), reply("A", loss=False)]}, "`loss` would be lost", ONE),
     (smoltalk(user("Q"), reply("A"), python_tools=["f"]), "argument `python_tools`", ONE),
     (hermes(tools=[TIDE | {"name": "wind"}]), "<tools> are not those of the row", hermes()),
+    ({"messages": [user("Q"), reply("A", channel="analysis")]}, "`channel` of message 2 holds a role", ONE),
+    (chat(None, "A"), "a user's message is null", None),
     (chat("Q", "Write </think> to end it."), "ambiguous", None),
     ({"prompt": "Q", "completion": "It is `</think>`."}, "ambiguous", None),
     ({"prompt": "Q", "completion": "So:\n```\n</think>\n```"}, "ambiguous", None),
@@ -220,7 +226,9 @@ def test_what_would_change_a_rows_meaning_is_refused_with_advice_that_works(load
         assert first == second
 
 
-def test_a_prompt_beside_a_pairs_messages_is_not_lost(load):
+def test_a_pairs_messages_are_its_prompt(load):
+    with pytest.raises(UserError, match="end in an answer already"):
+        load([chat("Q", "A", chosen="A", rejected="B")], objective="dpo")
     with pytest.raises(UserError, match="'prompt' is not in the row's conversation"):
         load([chat("Hi", prompt="Other", chosen="A", rejected="B")], objective="dpo")
 
@@ -236,6 +244,14 @@ def test_a_column_is_ignored_by_name(load):
     data = load_config([f"data.path={entries}", "data.columns.ignore=[y]", "data.columns.prompt=p"]).data
     found = [(source.columns.named, source.columns.ignore) for source in data.train_sources]
     assert found == [({"prompt": "p"}, ["y", "x"]), ({"text": "t"}, ["y"])]
+
+
+def test_a_legacy_reading_has_the_tokens_that_a_stored_run_began_with(load, write, decode):
+    rows = [NEMOTRON | {"output": "A", "reasoning": "off", "label": 0}, SMOLTALK]
+    flagged, called = (decode(record.samples[0].tokens) for record in load(rows, legacy_reading=True).train)
+    assert flagged.endswith("<think>\noff\n</think>\n\nA<|im_end|>")
+    assert called.startswith("<|im_start|>user\nQ")
+    assert len(load(write(STRAY, "a.tsv"), legacy_reading=True).train) == 2
 
 
 def test_no_name_acts_on_the_terminal(load, write):

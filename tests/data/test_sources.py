@@ -12,6 +12,7 @@ from trainer.cache import read_note, write_note
 from trainer.cli import submit
 from trainer.config import Config
 from trainer.config.data import Source
+from trainer.data import sources
 from trainer.data.sources import dataset_repo
 from trainer.errors import UserError
 
@@ -24,6 +25,41 @@ def test_held_out_files_are_never_trained_on(load, write, tmp_path, name):
     write(ROWS, f"set/{name}.jsonl")
     with pytest.raises(UserError, match="named like held-out data"):
         load(tmp_path / "set")
+
+
+@pytest.mark.parametrize("held", ["Test.jsonl", "Dev/0.jsonl", "testset.jsonl", "held-out.jsonl"])
+def test_nor_are_they_if_a_card_or_the_user_says_train(load, write, tmp_path, held):
+    write(ROWS, "set/Train.jsonl")
+    write(ROWS, f"set/{held}")
+    write("---\nconfigs:\n- config_name: default\n  data_files: '**/*.jsonl'\n---\n", "set/README.md")
+    with pytest.raises(UserError, match=f"includes {held}, which is named like held-out data"):
+        load(tmp_path / "set", split="train")
+
+
+@pytest.mark.parametrize(
+    ("splits", "split"),
+    [
+        ({"train": ["Train.csv", "Test.csv"]}, "train"),
+        ({"train": ["Train.csv", "VALIDATION.csv"], "test": ["test.csv"]}, None),
+        ({"train": ["all.csv", "Eval/0.csv"]}, None),
+        ({"test": ["test.csv"]}, None),
+    ],
+)
+def test_a_hub_sets_held_out_files_are_never_trained_on(monkeypatch, tmp_path, splits, split):
+    """`splits` is what `datasets` makes of such names."""
+    urls = {name: [f"hf://datasets/org/set@abc/{file}" for file in files] for name, files in splits.items()}
+    monkeypatch.setattr(sources, "_splits", lambda *_: urls)
+    monkeypatch.setattr(hub, "_reachable", lambda: True)
+    write_note(hub.Repo("dataset", "org/set", None, tmp_path).pin, {"commit": "abc"})
+    with pytest.raises(UserError, match=r"held-out data.*hf download org/set"):
+        sources.locate(Source(path="org/set", split=split), tmp_path)
+
+
+def test_files_that_cannot_be_read_are_not_left_out_silently(load, write, tmp_path, caplog):
+    write(ROWS, "set/a.jsonl")
+    write("PK", "set/b.xlsx")
+    assert len(load(tmp_path / "set").train) == 2
+    assert "b.xlsx" in caplog.text
 
 
 def test_an_evaluation_split_is_one_of_the_training_source(load, write, tmp_path):

@@ -62,6 +62,8 @@ class RunFolder:
             self.about["start"] = past["start"]
             if past["base"]["repo"] == config.model.path:
                 config.model.revision = config.model.revision or past["base"]["commit"]
+            # A run keeps the tokens that it began with. One from before this key has no value for it.
+            config.data.legacy_reading = past["config"]["data"].get("legacy_reading", True)
             self._changes = Changes(Config.model_validate(past["config"]), config)
             if forbidden := self._changes.forbidden():
                 self._refuse("other settings", forbidden)

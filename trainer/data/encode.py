@@ -65,6 +65,7 @@ class Encoder:
                     drafts = self._text(content, next(texts))
                 else:
                     drafts = self._tokens(content, too_long)
+                self._check_positions(drafts)
             except BadRow as error:
                 block.bad.append((chunk.file, line, self._explain(error)))
                 continue
@@ -146,6 +147,11 @@ class Encoder:
         start = int(sample.trained.argmax())
         prompt = sample.tokens[:start] if start > 1 else sample.tokens
         return [Draft(xxhash.xxh3_64_intdigest(prompt.tobytes()), [sample])]
+
+    def _check_positions(self, drafts: list[Draft]) -> None:
+        longest = max((len(sample.tokens) for draft in drafts for sample in draft.samples), default=0)
+        if (limit := self.model.position_limit) and longest > limit:
+            raise BadRow(f"it has {longest:,} tokens, and the model has a table of only {limit:,} positions")
 
     def _check_vocabulary(self, tokens: NDArray[np.int32]) -> None:
         size = self.model.vocab_size

@@ -228,7 +228,14 @@ def _find_header(lines: list[str], delimiters: str, is_header: IsHeader) -> tupl
         for number, line in enumerate(lines, 1)
         for delimiter in delimiters
     ]
-    known = [candidate for candidate in candidates if is_header(candidate[2])]
+    widths = {(number, delimiter): sum(map(bool, cells)) for number, delimiter, cells in candidates}
+
+    def is_data(number: int, delimiter: str, cells: list[str]) -> bool:
+        """A row of a table with unknown names can have a cell such as `text`. Titles are not as wide as the table."""
+        under_rows = number > 1 and all(widths[above, delimiter] >= len(cells) > 1 for above in range(1, number))
+        return under_rows and any(is_header([cell]) for cell in cells)
+
+    known = [candidate for candidate in candidates if is_header(candidate[2]) and not is_data(*candidate)]
     # With no known header, the rows are reported with the columns of the first line that has several.
     wide = [candidate for candidate in candidates if len(candidate[2]) > 1]
     return next(iter(known or wide or candidates), (0, ",", []))

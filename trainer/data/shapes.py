@@ -11,7 +11,7 @@ from trainer.data.chat import REASONING_FIELDS, BadRow, Chat, Unread, parse_chat
 from trainer.data.columns import MASKS, Layout
 from trainer.data.files import Number, parse_json
 from trainer.data.sample import Sample
-from trainer.data.spellings import ANSWERS, check_closing_tags, respell
+from trainer.data.spellings import check_messages, respell
 from trainer.data.unused import check_answered, check_kept, check_meaning, check_unused
 
 IGNORED_LABEL = -100
@@ -41,9 +41,9 @@ def convert(row: dict[str, Any], layout: Layout, table: bool, legacy: bool = Fal
         return _content(fields | lists, row, layout)
     if layout.shape not in ("text", "tokens"):
         fields = respell(fields, layout, table)
-        check_closing_tags(fields)
+        check_messages(fields)
     content = _content(dict(fields), row, layout)
-    if isinstance(content, list) and ("messages" in fields or any(isinstance(fields.get(f), list) for f in ANSWERS)):
+    if isinstance(content, list):
         check_kept(fields, layout, content[0])
     check_meaning(row, layout, content)
     return content

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import TypeVar
 
-from trainer.cache import digest, read_note, write_file, write_note
+from trainer.cache import digest, recall, write_file, write_note
 from trainer.config.data import Source
 from trainer.data.builtin import BUILTIN
 from trainer.data.files import FORMATS, file_format, read_rows
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 KINDS = "JSONL, JSON, CSV, TSV, Parquet or Arrow"
+UNREAD_FORMATS = (".txt", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".feather")  # that may hold rows
 SPLIT_NAME = re.compile(
     r"(?<![a-z])(?:(train(?:ing)?)|test(?:ing)?|val|valid|validation|dev|eval|evaluation|h[eo]ld_?out)"
     r"(?:set|data|split)?(?![a-z])"
@@ -61,6 +62,8 @@ def _readable(path: Path) -> Path:
 
 
 def _data_files(names: list[str]) -> list[Path]:
+    if unread := [name for name in sorted(names) if file_format(Path(name)) in UNREAD_FORMATS]:
+        log.warning("Left out %s and %d more like it, as only %s is read.", unread[0], len(unread) - 1, KINDS)
     return [path for path in map(Path, sorted(names)) if file_format(path) in FORMATS and path.is_file()]
 
 
@@ -69,7 +72,7 @@ def _builtin(name: str, cache_dir: Path) -> Path:
         raise UserError(f"There is no data set builtin:{name}. {suggest(name, BUILTIN)}")
     text = BUILTIN[name]()
     path = cache_dir / "builtin" / f"{name}-{digest(text)[:8]}.jsonl"
-    if not path.exists():
+    if not path.exists() or path.read_bytes() != text.encode():
         write_file(path, text)
     return path
 
@@ -122,7 +125,7 @@ def _hub_files(repo: Repo, source: Source, evaluation: bool) -> list[Path]:
     key = digest(repo.id, commit, source.subset, source.split, source.limit, evaluation)
     remedy = f"Download it with `hf download {repo.id} --repo-type dataset`, and name the files to read in data.path."
     note = repo.cache_dir / "splits" / f"{key}.json"
-    if (names := read_note(note)) is None:
+    if (names := recall(note)) is None:
         with repo.online(f"its split '{source.split}'" if source.split else "its files"):
             splits = _splits(repo.id, source, commit)
         urls = _choose_split(splits, source, evaluation)

@@ -16,6 +16,7 @@ Fields = dict[str, Any]
 
 ANSWERS = ("completion", "chosen", "rejected")
 _PROMPTS = ("prompt", "input")
+_SPOKEN = {"messages", "history", *_PROMPTS, *ANSWERS}
 _STRUCTURED = ("messages", "history", "tools", "template_args")  # never plain text
 _OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
@@ -46,7 +47,7 @@ def respell(fields: Fields, layout: Layout, table: bool) -> Fields:
     _reasoning_flag(fields, layout)
     if "tools" in fields:
         fields["tools"] = [_with_schema(tool) for tool in parse_tools(fields["tools"])]
-    for field in fields.keys() & {"messages", "history", *_PROMPTS, *ANSWERS}:
+    for field in fields.keys() & _SPOKEN:
         value = fields[field]
         fields[field] = (
             [_message(each, layout) for each in value] if isinstance(value, list) else _message(value, layout)
@@ -54,21 +55,28 @@ def respell(fields: Fields, layout: Layout, table: bool) -> Fields:
     return fields
 
 
-def check_closing_tags(fields: Fields) -> None:
+def check_messages(fields: Fields) -> None:
+    for field in fields.keys() & _SPOKEN:
+        for item in fields[field] if isinstance(fields[field], list) else [fields[field]]:
+            if not isinstance(item, dict):
+                item = {"role": "user" if field in _PROMPTS else "assistant", "content": item}
+            said = item.get("content", item.get("value", item))
+            if said is None and role_of(item) == "user":
+                raise BadRow("a user's message is null; give it its text, or remove the row")
+            if CLOSE in str(said) and role_of(item) == "assistant":
+                apart = any(map(item.get, REASONING_FIELDS)) or (field in ANSWERS and "reasoning" in fields)
+                if not apart:
+                    _check_closing_tag("".join(texts(said)))
+
+
+def _check_closing_tag(answer: str) -> None:
     """A lone closing tag ends the reasoning that a prompt opened, unless the answer may only be speaking of it."""
-    for field in fields.keys() & {"messages", "history", *_PROMPTS, *ANSWERS}:
-        value = fields[field]
-        for item in value if isinstance(value, list) else [value]:
-            text = "".join(texts(item)) if CLOSE in str(item) else ""
-            replies = _role(item) == "assistant" if isinstance(item, dict) else field not in _PROMPTS
-            reasons = isinstance(item, dict) and any(map(item.get, REASONING_FIELDS))
-            if text and replies and OPEN not in text and not (reasons or (field in ANSWERS and "reasoning" in fields)):
-                before, _, after = text.partition(CLOSE)
-                if before.count("```") % 2 or _MENTION.search(f"{before[-20:]}{CLOSE}{after[:20]}"):
-                    raise BadRow(
-                        f"an answer has {CLOSE} inside a sentence or a code block, which is ambiguous; if it ends "
-                        f"reasoning, begin the answer with {OPEN}, and if not, reword it or leave the row out"
-                    )
+    before, _, after = answer.partition(CLOSE)
+    if OPEN not in answer and (before.count("```") % 2 or _MENTION.search(f"{before[-20:]}{CLOSE}{after[:20]}")):
+        raise BadRow(
+            f"an answer has {CLOSE} inside a sentence or a code block, which is ambiguous; if it ends "
+            f"reasoning, begin the answer with {OPEN}, and if not, reword it or leave the row out"
+        )
 
 
 def literal(text: str) -> Any:
@@ -94,7 +102,7 @@ def texts(value: Any) -> Iterator[str]:
     """What a cell says: its text, or that of its messages or items."""
     if isinstance(value, dict):
         for key, item in value.items():
-            if plain(str(key)) in _SAID or not _role(value):
+            if plain(str(key)) in _SAID or not (key == "type" or role_of(value)):
                 yield from texts(item)
     elif isinstance(value, list):
         for item in value:
@@ -114,7 +122,7 @@ def _message_lists(fields: Fields, table: bool) -> Fields:
         return {
             field: found
             for field, found in lists.items()
-            if _role(found[0]) == "assistant" or any(prompt in text for text in texts(found))
+            if role_of(found[0]) == "assistant" or any(prompt in text for text in texts(found))
         }
     return lists
 
@@ -129,11 +137,11 @@ def _as_messages(cell: str, table: bool) -> list[Any] | None:
             raise
         return None
     messages = value if isinstance(value, list) else [value]
-    spoken = all(_role(each) and {"content", "value", "tool_calls"} & set(map(plain, each)) for each in messages)
+    spoken = all(role_of(each) and {"content", "value", "tool_calls"} & set(map(plain, each)) for each in messages)
     return messages if spoken else None
 
 
-def _role(message: Any) -> str | None:
+def role_of(message: Any) -> str | None:
     names = {plain(str(key)): value for key, value in message.items()} if isinstance(message, dict) else {}
     role = str(names.get("role", names.get("from"))).strip().lower()
     return "assistant" if role == "function_call" else ROLES.get(role)

@@ -6,14 +6,14 @@ from typing import Any
 from trainer.data.chat import ROLES, BadRow, Chat, Unread
 from trainer.data.columns import MASKS, NAMES, Layout, plain
 from trainer.data.files import Number
-from trainer.data.spellings import texts
+from trainer.data.spellings import ANSWERS, role_of, texts
 
 _PER_TOKEN = re.compile("mask|label|loss|weight")
 _MASK_NAMES = {name for field in ("labels", *MASKS) for name in NAMES[field]}
 
 # What a name says that it holds. Any other name is metadata.
 _KINDS = {
-    "role": r"(author_|message_)?role|speaker|from|sender",
+    "role": r"(author_|message_)?role|speaker|from|sender|channel",
     "system": r"(sys|system)(_?(prompt|message|msg|instruction|content|text|role))?s?|preamble"
     r"|(developer|custom)_(prompt|message|instruction)s?",
     "tools": r"((available|xml|python)_)?(tools?|functions|apis)"
@@ -27,7 +27,7 @@ _KINDS = {
     "answer": r"((final|correct|corrected|revised|edited|gold|ideal|expected|target|best|model|assistant|bot|chosen"
     r"|rejected)_)?(completion|output|response|answer|solution|reply|replies|target)s?(_?(\d+|[ab]|text))?"
     r"|assistant|chosen|rejected(_messages)?|(non_)?preferred_output|ground_truth",
-    "prompt": r"(user_|follow_?up_)?(prompt|instruction|question|problem|query|input)s?(_?\d+|_text)?|user",
+    "prompt": r"(user_|follow_?up_)?(prompt|instruction|question|problem|query|input)s?(_?\d+|_text)?",
     "context": r"contexts?|passages?|documents|choices|options|(chat_|conversation_)?history|turns|dialog(ue)?",
     "media": r"(image|img|audio|video)s?_(url|path|file)s?",
 }
@@ -58,7 +58,8 @@ def meaning(name: str, value: Any) -> str | None:
         return None
     kind, word = str(found.lastgroup), _word(value)
     harmless = {
-        "role": plain(name) in ("from", "sender") and word not in ROLES,
+        "role": plain(name) in ("from", "sender", "channel") and word not in (*ROLES, "analysis", "commentary"),
+        "context": word.isdigit(),  # a count
         "label": word in _YES or (plain(name).endswith("_label") and word not in _NO),
         "veto": word not in _YES,
         "answer": value is False,
@@ -95,10 +96,19 @@ def check_meaning(row: dict[str, Any], layout: Layout, content: object) -> None:
 
 
 def check_kept(fields: dict[str, Any], layout: Layout, chat: Chat) -> None:
-    """For a conversation that was given whole, beside columns that should only repeat its start."""
-    said = _said([chat])
+    """Beside a conversation that is given whole, a prompt is not read, so it must only repeat its start."""
+    answers = [fields[field] for field in ANSWERS if field in fields]
+    whole = any(isinstance(each, list) and len(each) > 1 and role_of(each[0]) != "assistant" for each in answers)
+    if not (whole or "messages" in fields):
+        return
+    if answers and not whole and (given := fields["messages"]) and isinstance(given, list):
+        answered = role_of(given[-1]) == "assistant" and not given[-1].get("tool_calls")
+        if answered and chat.messages[-1].role == "assistant":
+            raise BadRow("the messages end in an answer already, and another would follow it; remove one")
     for field in ("prompt", "input", "history"):
-        if isinstance(fields.get(field), str | list) and not _repeats(fields[field], said):
+        value = fields.get(field)
+        asked = [each for each in value if role_of(each) in (None, "user")] if isinstance(value, list) else value
+        if isinstance(asked, str | list) and not _repeats(asked, _said([chat])):
             name = layout.columns.get(field) or layout.columns["input"]
             cause = f"'{name}' is not in the row's conversation, and would be lost; add it to the messages"
             if layout.shape == "exchange" and "completion" not in layout.named:
@@ -136,7 +146,7 @@ def _is_note(name: str, kind: str, layout: Layout, content: Any) -> bool:
         whole = layout.shape != "exchange" and content[0].messages[-1].role == "assistant"
         return bool(layout.named & {"completion", "chosen"}) or (whole and bool(_REFERENCES.fullmatch(plain(name))))
     if kind == "prompt":
-        return "prompt" in layout.named or (layout.shape == "messages" and plain(name) in ("prompt", "problem", "user"))
+        return "prompt" in layout.named or (layout.shape == "messages" and plain(name) in ("prompt", "problem"))
     return kind in layout.named or (kind == "reward" and layout.shape == "pair")
 
 
