@@ -133,6 +133,8 @@ def test_the_generation_config_picks_among_closing_tokens():
         ("{% for m in messages %}{{ m.content }}\n###\n{% endfor %}", "could not learn to stop"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ ''.__class__.__name__.upper() }}", "unsafe"),
+        ("{{ '{0.__class__.__name__}'.format('') }}", "unsafe"),
+        ("{{ ('{0.__class__.__name__}' | attr('format'))('') }}", "unsafe"),
     ],
 )
 def test_unusable_templates(template, cause):

@@ -20,7 +20,7 @@ EARLY_STOPPING = ("eval.patience", "eval.threshold")
 
 class Changes:
     def __init__(self, before: Config, now: Config) -> None:
-        old, new = (dict(flatten(config.model_dump())) for config in (before, now))
+        old, new = (dict(flatten(config.recorded())) for config in (before, now))
         self._pairs = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
         self._stops_early = bool(before.eval.patience or now.eval.patience)
 

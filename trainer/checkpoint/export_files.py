@@ -8,6 +8,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from trainer.data import Serving
+from trainer.data.render.masked_defaults import mask_defaults
 from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.hub import INDEX, SMALL_FILES, TERMS, WEIGHTS_KEY
 from trainer.model_config import Values, overridden_json, read_model_config
@@ -48,7 +49,7 @@ def write_small_files(
     if add_tokens:
         load_tokenizer(base, add_tokens).save_pretrained(folder)
     if serving:
-        _write_template(folder, serving.template)
+        _write_template(folder, mask_defaults(serving.template))  # format 1 stored it unmasked
     _write_generation_config(base, folder, serving, overrides or {})
 
 

@@ -11,6 +11,7 @@ from trainer.cli import command_parser
 from trainer.config import Config, load_config
 from trainer.config.plan import size_in_bytes
 from trainer.hardware import GPUS, nearest_pcie_gpu
+from trainer.text import for_terminal
 
 if TYPE_CHECKING:
     from trainer.planner import Workload
@@ -33,7 +34,7 @@ def main(argv: list[str]) -> None:
     config = preview(config)
     folder = model_folder(config, weights=False)
     report = plan(config, folder, _read_data(config) if args.data or _is_quick(config, folder) else None)
-    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, config)))
+    print(json.dumps(report, indent=2) if args.json else for_terminal("\n".join(_lines(report, config))))
 
 
 def _is_quick(config: Config, folder: Path) -> bool:

@@ -7,6 +7,7 @@ from trainer.checkpoint.inheritance import has_begun, run_heritage, with_heritag
 from trainer.cli import command_parser
 from trainer.config import load_config
 from trainer.errors import UserError
+from trainer.text import show
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def main(argv: list[str]) -> None:
 
     def pin(*repos: hub.Repo | None) -> None:
         for repo in dict.fromkeys(filter(None, repos)):
-            print(f"The {repo.kind} {repo.id} is pinned to {repo.commit(args.update)}.")
+            show(f"The {repo.kind} {repo.id} is pinned to {repo.commit(args.update)}.")
 
     if starts := config.train.init_from and not has_begun(config):  # a resumed run has its own weights
         pin(hub.start_repo(config))
@@ -32,16 +33,16 @@ def main(argv: list[str]) -> None:
     sources = config.data.train_sources + config.data.eval_sources
     pin(hub.model_repo(config), *(dataset_repo(source, config.cache_dir) for source in sources))
     # The data first: a bad row should not wait for the weights to download.
-    print(*load_corpus(config).describe(), sep="\n")
-    print(f"Model: {hub.model_folder(config)}")
+    show(*load_corpus(config).describe())
+    show(f"Model: {hub.model_folder(config)}")
     if starts:
-        print(f"Starting weights: {hub.start_folder(config)}")
+        show(f"Starting weights: {hub.start_folder(config)}")
     if kernel := hub.kernel_repo(config):
         try:
-            print(f"The kernel {kernel.id} is pinned to {kernel.commit(args.update)}.")
-            print(f"FlashAttention-3: {hub.kernel_folder(kernel)}")
+            show(f"The kernel {kernel.id} is pinned to {kernel.commit(args.update)}.")
+            show(f"FlashAttention-3: {hub.kernel_folder(kernel)}")
         except UserError as error:
             if config.kernels.attention != "auto":
                 raise
             log.warning("%s Without it, a job on Hopper GPUs uses flash-attn-4.", error)
-    print(f"Ready. With the same settings and {config.cache_dir}, a job needs no network.")
+    show(f"Ready. With the same settings and {config.cache_dir}, a job needs no network.")

@@ -23,6 +23,7 @@ from trainer.config.plan import PlanConfig
 from trainer.config.saving import CheckpointConfig
 from trainer.config.slurm import SHELL_KEYS, SlurmConfig
 from trainer.config.tracking import ProfileConfig, WandbConfig
+from trainer.credentials import masked
 from trainer.errors import UserError
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -173,8 +174,8 @@ class Config(Section):
         return self
 
     def recorded(self) -> dict[str, Any]:
-        """The values that a run's folder may hold."""
-        return self.model_dump(exclude={"slurm": SHELL_KEYS})
+        """The values that a run's folder may hold, with credentials masked."""
+        return masked(self.model_dump(exclude={"slurm": SHELL_KEYS}))
 
     @property
     def model_path(self) -> str:

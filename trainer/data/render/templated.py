@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.data.chat import BadRow, Chat, Message
 from trainer.data.render.encoder import any_of
+from trainer.data.render.masked_defaults import check_unmasked, mask_defaults
 from trainer.data.render.options import RenderOptions, thinking_mode
 from trainer.data.render.probes import MARKER, TOOL, Prober, marked_calls, marker, shared
 from trainer.data.render.replies import Prompt, Replies
@@ -30,6 +31,7 @@ class Templated:
         self._ids: dict[str, int] = tokenizer.get_added_vocab()
         eos = [token for token, id_ in self._ids.items() if id_ in eos_ids or id_ == tokenizer.eos_token_id]
         self._template = Template(tokenizer, options)
+        check_unmasked(self._template.source, options.template_args)
         self._prober = Prober(self._template, options.template_args, self._ids, eos)
         self._replies = Replies(self._prober, options.legacy_reading)
         self._fields, self._calls = RowFields(self._prober), WrittenCalls(self._prober)
@@ -42,7 +44,7 @@ class Templated:
         if options.forced_thinking not in (None, self._forced):
             raise UserError(f"data.template_args contradicts data.thinking={options.thinking}. Remove one.")
         self.sample = self._prober.sample
-        self.template = with_defaults(self._template.source, options.template_args)
+        self.template = mask_defaults(with_defaults(self._template.source, options.template_args))
         self.stop_token_ids = [self._ids[stop] for stop in self._prober.stops]
         self.stop_strings: list[str] = []
         self.uses_date = "strftime_now" in self._template.names
