@@ -12,8 +12,7 @@ from trainer.errors import UserError
 from trainer.objectives import Targets
 from trainer.packing import Example, Forest, Packer
 
-# Keeps a rank with nothing left to do in step with the others. Its targets count for nothing.
-FILLER = Example(np.zeros(8, np.int32), np.arange(8), np.zeros(8, np.int64))
+FILLER_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -94,9 +93,17 @@ class Batch:
         ]
         return torch.from_numpy(np.concatenate(parts, dtype=np.float32))
 
+    def _filler(self) -> Example:
+        """Keeps a rank with nothing left to do in step with the others. Its targets count for nothing.
+
+        Its token is one that the batch uses: an unused token's embedding may be NaN, and zero times that is NaN.
+        """
+        tokens = np.full(FILLER_TOKENS, self.examples[int(np.argmax(self.counts))].tokens[0], np.int32)
+        return Example(tokens, np.arange(FILLER_TOKENS), tokens.astype(np.int64))
+
     def _micro_batch(self, numbers: list[int], packer: Packer) -> MicroBatch:
         index = [np.arange(self._starts[number], self._starts[number + 1]) for number in numbers]
-        forest = packer.forest(self._pick(numbers) or [FILLER])
+        forest = packer.forest(self._pick(numbers) or [self._filler()])
         return MicroBatch(forest, np.concatenate([np.arange(0), *index]))
 
 

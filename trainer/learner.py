@@ -84,7 +84,8 @@ class Learner:
         self.config = config
         scorer, base = model or open_model(config, model_folder(config))
         self.world = world or Job(config.parallel.timeout_minutes).connect()
-        self._workload = workload = workload or Workload(config.data.max_length, rows_per_token=GATHERED_PER_TOKEN)
+        longest = min(config.data.max_length, scorer.position_limit or config.data.max_length)
+        self._workload = workload = workload or Workload(longest, rows_per_token=GATHERED_PER_TOKEN)
         device, dtype = self.world.device, compute_dtype(config)
         if config.precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             raise UserError(f"The {torch.cuda.get_device_name()} has no FP8 products. Use precision=bf16.")
@@ -161,7 +162,11 @@ class Learner:
 
     def pack(self, data: Sequence[Datum], group_sizes: Sequence[int] | None = None, coupled: bool = False) -> Batch:
         """Safe to call from another thread, ahead of the step that uses the batch."""
-        return Batch(data, self.packer, self.vocabulary, self.world.rank, self.world.size, group_sizes, coupled)
+        batch = Batch(data, self.packer, self.vocabulary, self.world.rank, self.world.size, group_sizes, coupled)
+        for number, example in enumerate(batch.examples):
+            if (limit := self.engine.scorer.position_limit) and len(example.tokens) > limit:
+                raise UserError(f"Datum {number} is longer than the model's table of {limit:,} positions. Shorten it.")
+        return batch
 
     def forward(self, data: Sequence[Datum], loss: str | LossFunction = "cross_entropy") -> Output:
         return self._call(data, loss, None)

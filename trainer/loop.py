@@ -76,7 +76,7 @@ def _build_learner(config: Config, job: Job, folder: RunFolder, base: BaseModel,
     if trained := folder.trained_adapter:
         config.adapter = trained
     else:
-        settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids)
+        settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids, corpus.train)
     model, start = open_model(config, Path(base.folder)), None
     if config.train.init_from and folder.needs_start:
         start = Start(config, base, *model)

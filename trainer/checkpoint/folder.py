@@ -99,7 +99,8 @@ class RunFolder:
         """Where DPO's reference is kept. The name identifies the data and the starting weights."""
         about, config = self.about, self._config
         arithmetic = "fp8 by row" if config.precision == "fp8" else config.precision  # other scales give other scores
-        weights = about["base"]["identity"], about["start"], arithmetic, config.adapter.model_dump()
+        adapter = config.adapter.model_dump(exclude={"reset_ids"})  # the data and the base decide these
+        weights = about["base"]["identity"], about["start"], arithmetic, adapter
         return self.path / REFERENCE.format(digest(about["data"], weights)[:16])
 
     def check_data(self, fingerprint: str, total_steps: int) -> None:

@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 from trainer.config.schema import OptimConfig
 from trainer.engines.host_moments import HostMoments
 from trainer.engines.pieces import Piece
+from trainer.kernels.bnb import bnb_functional
 
 State = dict[str, dict[str, Piece]]  # kind of moment -> parameter -> piece
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -78,10 +79,8 @@ class AdamW8bit(Sgd):
     """bitsandbytes' block-wise AdamW. Checkpoints hold its moments in fp32, so they move between rank counts."""
 
     def __init__(self, config: OptimConfig, masters: dict[str, Piece], offload: bool) -> None:
-        import bitsandbytes.functional
-
         super().__init__(config, masters, offload)
-        self.library = bitsandbytes.functional
+        self.library = bnb_functional()
         device = next(iter(masters.values())).values.device
         self.maps = {kind: self.library.create_dynamic_map(signed=kind == "exp_avg").to(device) for kind in MOMENTS}
         self.maps["exp_avg"][0] = -1  # so that a block's scale can be read back from its values, whatever their sign

@@ -35,11 +35,14 @@ class Forest:
     slots: Ints
 
     def rounded(self, multiple: int) -> "Forest":
-        """With one more tree, which has no target, so that the number of nodes is a multiple."""
+        """With one more tree, which has no target, so that the number of nodes is a multiple.
+
+        It repeats a token that is in use, since an unused one's embedding may be NaN.
+        """
         size, extra = len(self.tokens), np.arange(-len(self.tokens) % multiple)
         return replace(
             self,
-            tokens=np.concatenate([self.tokens, 0 * extra]),
+            tokens=np.concatenate([self.tokens, np.full_like(extra, self.tokens[0])]),
             positions=np.concatenate([self.positions, extra]),
             parents=np.concatenate([self.parents, np.where(extra, size + extra - 1, -1)]),
         )
