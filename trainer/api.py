@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import learner
+from trainer.agreement import agree, agreeing
 from trainer.batch import Batch, Datum
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.export import export
@@ -65,12 +66,14 @@ class Learner(learner.Learner):
 
     def load_state(self, path: str | Path, optimizer: bool = True) -> None:
         """Read a checkpoint, or a run's newest, from any engine and rank count."""
-        if self._has_gradient:
-            raise UserError("A gradient of the current weights is waiting. Call optim_step before load_state.")
+        with agreeing(self.world, "load_state"):
+            if self._has_gradient:
+                raise UserError("A gradient of the current weights is waiting. Call optim_step before load_state.")
         load_state(self, Path(path), optimizer)
 
     def export(self, path: str | Path, merge: bool = False) -> None:
         """Write a PEFT adapter, or a whole model."""
+        agree(self.world, "export", merge=merge)
         out = Path(path).expanduser().absolute()
         state = out.with_name(f".{out.name}.state-{self._id}")
         stage = Stage(self, self._base, None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -63,6 +64,7 @@ class Batch:
             group=torch.from_numpy(np.repeat(group, self.counts)),
             groups=len(sizes),
         )
+        self.digest = self._digest()  # for ranks to compare
 
         units = [[number] for number, count in enumerate(self.counts) if count]
         self.needs_two_passes = False
@@ -82,6 +84,16 @@ class Batch:
             part.new_zeros(np.size(datum.tokens)).index_copy(0, torch.from_numpy(example.at), part)
             for datum, example, part in zip(self.data, self.examples, values.split(self.counts), strict=True)
         ]
+
+    def _digest(self) -> bytes:
+        """Of the values that are used, whichever types they were given in."""
+        tokens = [np.asarray(datum.tokens, np.int32) for datum in self.data]
+        scored = [array for example in self.examples for array in (example.at, example.labels)]
+        columns = self.targets.weights, self.targets.advantages, self.targets.logprobs, self.targets.group
+        digest = xxhash.xxh3_128()
+        for array in (*tokens, *scored, *(column.numpy() for column in columns)):
+            digest.update(len(array).to_bytes(8) + array.tobytes())
+        return digest.digest()
 
     def _pick(self, numbers: list[int]) -> list[Example]:
         return [self.examples[number] for number in numbers]

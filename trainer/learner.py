@@ -1,22 +1,26 @@
 """A sharded model with three primitives: forward, forward_backward and optim_step.
 
-Every rank makes the same calls with the same data, and gets the same results.
+Every rank makes the same calls with the same data, and gets the same results. Other calls are refused.
 """
 
 import logging
 import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.agreement import Rounded, agree, agreeing
 from trainer.batch import Batch, Datum
 from trainer.config import Config
+from trainer.config.compose import flatten
 from trainer.distributed import Job, World
 from trainer.engines import Setup, build_engine
 from trainer.environment import reuse_freed_memory
@@ -36,6 +40,7 @@ from trainer.packing import Packer
 from trainer.packing.balance import GATHERED_PER_TOKEN
 from trainer.planner import Settings, Workload, choose_settings
 from trainer.planner.trial import fit
+from trainer.random_stream import RandomStream
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +50,12 @@ ROUND_TOKENS = {"cuda": 8, "cpu": 32}  # a GPU's products like aligned sizes, an
 COMPILE_FLOPS = {"cuda": 2e16, "cpu": 4e13}  # a rank's work from which compiling pays for itself
 # What the mixers' gathers along shared prefixes add to a micro-batch's time on a GPU, estimated from their bytes.
 GATHERING = {"attention": 0.01, "delta": 0.03}
+# Paths are not among them, since they may differ between nodes.
+SAME_ON_ALL_RANKS: dict[str, Any] = {
+    **dict.fromkeys(["precision", "adapter", "packing", "parallel", "optim", "objective"], True),
+    "data": {"max_length"},
+    "train": {"seed"},
+}
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,10 @@ class Learner:
         self.config = config
         scorer, base = model or open_model(config, model_folder(config))
         self.world = world or Job(config.parallel.timeout_minutes).connect()
+        agree(self.world, "Learner", **dict(flatten(config.model_dump(include=SAME_ON_ALL_RANKS))))
+        self.random = RandomStream(self.world.device, config.train.seed + self.world.rank)
+        # DPO compares the policy with a reference that has no dropout, and the noise would count as a preference.
+        self._uses_dropout = config.objective.name != "dpo"
         longest = min(config.data.max_length, scorer.position_limit or config.data.max_length)
         self._workload = workload = workload or Workload(longest, rows_per_token=GATHERED_PER_TOKEN)
         device, dtype = self.world.device, compute_dtype(config)
@@ -108,7 +123,6 @@ class Learner:
         self._has_gradient = False  # the trial's was zero
         if device.type == "cpu":
             reuse_freed_memory()
-        torch.manual_seed(config.train.seed + self.world.rank)  # for dropout
 
     def apply(self, settings: Settings) -> None:
         """Change the token budget or the recomputation. Results stay the same."""
@@ -156,6 +170,8 @@ class Learner:
         ]
         if scorer.unpacked:
             lines.append(f"This model runs one sample at a time through its own forward: {scorer.unpacked}.")
+        if self.config.adapter.dropout and not self._uses_dropout:
+            lines.append("Dropout is off, as always under DPO, so adapter.dropout has no effect.")
         if self.unreached:
             lines.append(f"LoRA cannot reach these weights of each block: {', '.join(self.unreached)}.")
         return lines
@@ -179,59 +195,89 @@ class Learner:
 
     def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Clip, update and clear the gradient. The update is skipped if the gradient is not finite."""
-        if not self._has_gradient:
-            raise UserError("There is no gradient to step on. Call forward_backward before optim_step.")
-        norm = self.engine.step(self.config.optim.lr if lr is None else lr)
+        with agreeing(self.world, "optim_step") as arguments:
+            if not self._has_gradient:
+                raise UserError("There is no gradient to step on. Call forward_backward before optim_step.")
+            arguments["learning rate"] = lr = self.config.optim.lr if lr is None else float(lr)
+            if not math.isfinite(lr):
+                raise UserError(f"The learning rate is {lr}. Give optim_step a finite one.")
+        norm = self.engine.step(lr)
         self._has_gradient = False
         return {"grad_norm:mean": norm, "update_successful:mean": float(math.isfinite(norm))}
 
     def run(self, batch: Batch, objective: Objective, scale: float | None) -> Output:
         """A packed batch's forward pass, and with a `scale` its backward pass."""
-        if scale is not None and batch.needs_two_passes:
-            return self._two_passes(batch, lambda logprobs: objective(logprobs, batch.targets), scale)
-        flat, *seconds = self._pass(batch, objective, batch.targets, scale)
-        return Output(batch, flat, objective(flat.double(), batch.targets), *seconds)
+        agree(self.world, "a step" if scale is not None else "an evaluation", data=batch.digest, scale=scale)
+        return self._run(batch, objective, scale)
+
+    def logprobs(self, batch: Batch, training: bool) -> Tensor:
+        """[targets]: bit for bit what the next `run` would compute, with a `scale` if `training`. Changes nothing."""
+        agree(self.world, "logprobs", data=batch.digest)
+        return self._preview(batch, training)[0]
 
     def _call(self, data: Sequence[Datum], loss: str | LossFunction, scale: float | None) -> Output:
-        batch = self.pack(data)
+        with agreeing(self.world, "forward" if scale is None else "forward_backward") as arguments:
+            batch = self.pack(data)
+            if not callable(loss):
+                _check_loss(loss, data)
+            arguments.update(data=batch.digest, loss="a function" if callable(loss) else loss)
+            arguments["scale"] = None if scale is None else repr(float(scale))  # as text, NaN equals itself
         if callable(loss):
             return self._two_passes(batch, lambda flat: loss(data, batch.by_datum(flat)), scale)
-        if loss not in LOSSES:
-            raise UserError(f"There is no loss '{loss}'. {suggest(loss, LOSSES)} Choices: {', '.join(LOSSES)}.")
-        objective, needed = LOSSES[loss]
-        for number, datum in enumerate(data):
-            if missing := [name for name in needed if getattr(datum, name) is None]:
-                raise UserError(f"Datum {number} has no {' and no '.join(missing)}, which loss '{loss}' needs.")
-        return self.run(batch, objective, scale)
+        return self._run(batch, LOSSES[loss][0], scale)
+
+    def _run(self, batch: Batch, objective: Objective, scale: float | None) -> Output:
+        if scale is not None and batch.needs_two_passes:
+            return self._two_passes(batch, lambda logprobs: objective(logprobs, batch.targets), scale)
+        with self._mode(training=scale is not None):
+            flat, *seconds = self._pass(batch, objective, batch.targets, scale)
+        return Output(batch, flat, objective(flat.double(), batch.targets), *seconds)
 
     def _two_passes(self, batch: Batch, loss: Callable[[Tensor], Tensor], scale: float | None) -> Output:
-        """For a loss that couples micro-batches: its slope by each log-probability becomes that target's weight."""
-        flat, compute, wait = self._pass(batch, cross_entropy, batch.targets, None)
-        with torch.enable_grad():
+        """For a loss that couples micro-batches: its gradient by each log-probability becomes that target's weight."""
+        flat, compute, wait = self._preview(batch, training=scale is not None)
+        with agreeing(self.world, "the loss function") as results, torch.enable_grad():
             losses = loss(flat.requires_grad_())
+            results["value"] = Rounded.of(losses)
             if scale is not None:
-                (slope,) = torch.autograd.grad(losses.sum(), flat)
-                _, more, longer = self._pass(batch, cross_entropy, replace(batch.targets, weights=-slope), scale)
-                compute, wait = compute + more, wait + longer
+                (gradient,) = torch.autograd.grad(losses.sum(), flat)
+                results["gradient"] = Rounded.of(gradient)
+        if scale is not None:
+            with self._mode(training=True):
+                _, more, longer = self._pass(batch, cross_entropy, replace(batch.targets, weights=-gradient), scale)
+            compute, wait = compute + more, wait + longer
         return Output(batch, flat.detach(), losses.detach().double().flatten(), compute, wait)
+
+    def _preview(self, batch: Batch, training: bool) -> Passed:
+        """The forward half of the next pass, with its dropout masks.
+
+        Autograd stays on for training, because blocks that are compiled without it are fused and rounded differently.
+        """
+        with self.random.rewinding(), self._mode(training):
+            return self._pass(batch, cross_entropy, batch.targets, None)
+
+    @contextmanager
+    def _mode(self, training: bool) -> Iterator[None]:
+        self.engine.scorer.train(training and self._uses_dropout)
+        with torch.set_grad_enabled(training), self.random.drawing():
+            yield
 
     def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> Passed:
         began, device = time.perf_counter(), self.world.device
-        self.engine.scorer.train(scale is not None)
         multiple = 1 if self.engine.scorer.unpacked else ROUND_TOKENS[device.type]
         flat = torch.zeros(len(targets.group), device=device)
         targets = targets.map(lambda column: upload(column.numpy(), device))
-        with torch.set_grad_enabled(scale is not None):
-            for micro in batch.micro_batches:
-                forest = DeviceForest(micro.forest.rounded(multiple), device, self.kernels)
-                index = upload(micro.index, device)
-                self.engine.scorer.runner.recompute = self.recomputed(len(micro.forest.tokens))
-                logprobs = self.engine.forward(forest)[: len(index)]  # none of a filler's
-                flat[index] = logprobs.detach()
-                if scale is not None:
-                    loss = objective(logprobs, targets.select(index)).sum() * scale
-                    self.engine.backward(loss, last=micro is batch.micro_batches[-1])
-                    self._has_gradient = True
+        for micro in batch.micro_batches:
+            forest = DeviceForest(micro.forest.rounded(multiple), device, self.kernels)
+            index = upload(micro.index, device)
+            self.engine.scorer.runner.recompute = self.recomputed(len(micro.forest.tokens))
+            logprobs = self.engine.forward(forest)[: len(index)]  # none of a filler's
+            flat[index] = logprobs.detach()
+            if scale is not None:
+                loss = objective(logprobs, targets.select(index)).sum() * scale
+                self.engine.backward(loss, last=micro is batch.micro_batches[-1])
+                self._has_gradient = True
+            del logprobs  # with no backward pass, its graph still holds the activations
         self.world.synchronize()
         computed = time.perf_counter()
         dist.all_reduce(flat)
@@ -254,3 +300,11 @@ class Learner:
             )
         log.warning("Nothing is compiled, because there is no g++ on the PATH.")
         return False
+
+
+def _check_loss(name: str, data: Sequence[Datum]) -> None:
+    if name not in LOSSES:
+        raise UserError(f"There is no loss '{name}'. {suggest(name, LOSSES)} Choices: {', '.join(LOSSES)}.")
+    for number, datum in enumerate(data):
+        if missing := [field for field in LOSSES[name][1] if getattr(datum, field) is None]:
+            raise UserError(f"Datum {number} has no {' and no '.join(missing)}, which loss '{name}' needs.")

@@ -78,7 +78,7 @@ def _build_learner(config: Config, job: Job, folder: RunFolder, base: BaseModel,
     else:
         settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids, corpus.train)
     model, start = open_model(config, Path(base.folder)), None
-    if config.train.init_from and folder.needs_start:
+    if config.train.init_from and folder.needs_start(corpus, steps):
         start = Start(config, base, *model)
         folder.check_start(start.identities)
     learner = Learner(config, job.connect(), workload(corpus, steps), model)

@@ -1,17 +1,23 @@
-"""DPO's reference log-probabilities, computed before the first step so that no second model is held."""
+"""DPO's reference log-probabilities, computed before the first step so that no second model is held.
+
+Each batch is scored exactly as its step or evaluation will run it, so that the rounding of policy and reference
+cancels while their weights are the same.
+"""
 
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from trainer.cache import replacing
+from trainer.config import Config
 from trainer.data import Corpus, Steps
 from trainer.learner import Learner
+from trainer.reference_scores import DamagedScores, Pairs, ReferenceScores
+from trainer.run import eval_batches
 from trainer.tasks import Dpo, Sft, answer_logprobs
 
 log = logging.getLogger(__name__)
@@ -26,37 +32,52 @@ def build_task(
     kept: Path | None = None,
     interrupted: Callable[[], bool] = lambda: False,
 ) -> Sft | None:
-    """The objective's task, or None if interrupted. Call it while the learner has its starting weights.
+    """The objective's task, or None if interrupted. Unless `is_scored`, the learner must have its starting weights.
 
     What was computed is stored in `kept`, whose name must identify the data and those weights.
     """
-    if learner.config.objective.name == "sft":
+    config, first = learner.config, learner.world.rank == 0
+    if config.objective.name == "sft":
         return Sft(learner)
-    splits = {"train": corpus.train, "eval": corpus.eval}
-    known = dict(np.load(kept)) if kept and kept.exists() and learner.world.rank == 0 else None
-    known = learner.world.gather(known)[0] or {name: np.full((len(s), 2), np.nan) for name, s in splits.items()}
+    splits, known = {"train": corpus.train, "eval": corpus.eval}, None
+    try:
+        known = ReferenceScores.read(kept) if kept and first else None
+    except DamagedScores as damage:
+        log.warning("%s It is scored again.", damage)
+    known = learner.world.gather(known)[0] or ReferenceScores(
+        by_pair={name: np.full((len(split), 2), np.nan) for name, split in splits.items()},
+        by_batch=None if config.precision == "fp32" else {},  # there, packing moves the loss by about 1e-6
+    )
 
-    trained = np.zeros(len(corpus.train), bool)
-    if steps:
-        for step in range(steps.total):
-            trained[steps.indices(step + 1)] = True
-    used, size = {"train": trained, "eval": True}, learner.config.train.batch_size
-    missing = {name: np.flatnonzero(used[name] & np.isnan(known[name][:, 0])).tolist() for name in splits}
-    chunks = deque((name, rows[i : i + size]) for name, rows in missing.items() for i in range(0, len(rows), size))
-    left = sum(map(len, missing.values()))
+    batches = deque(known.missing(_batches(config, corpus, steps)))
+    left = sum(len(indices) for _, indices in batches)
     if left:
         log.info("Scoring %d pairs under the reference model.", left)
-    seconds = 60 * (learner.config.checkpoint.every_minutes or math.inf)
-    stopped, stored, told = bool(chunks) and interrupted(), time.monotonic(), time.monotonic()
-    while chunks and not stopped:
-        name, rows = chunks.popleft()
-        known[name][rows] = answer_logprobs(learner, [splits[name][i] for i in rows])
-        left, stopped, now = left - len(rows), bool(chunks) and interrupted(), time.monotonic()
-        if kept and learner.world.rank == 0 and (stopped or not chunks or now - stored > seconds):
-            with replacing(kept) as file:
-                np.savez(file, **known)
+    seconds = 60 * (config.checkpoint.every_minutes or math.inf)
+    stopped, stored, told = bool(batches) and interrupted(), time.monotonic(), time.monotonic()
+    while batches and not stopped:
+        name, indices = batches.popleft()
+        known.add(name, indices, answer_logprobs(learner, [splits[name][i] for i in indices], name == "train"))
+        left, stopped, now = left - len(indices), bool(batches) and interrupted(), time.monotonic()
+        if kept and first and (stopped or not batches or now - stored > seconds):
+            known.write(kept)
             stored = now
         if now - told > PROGRESS_SECONDS:
             log.info("%d pairs are left to score.", left)
             told = now
-    return None if chunks else Dpo(learner, known)
+    return None if batches else Dpo(learner, known)
+
+
+def is_scored(config: Config, corpus: Corpus, steps: Steps, kept: Path) -> bool:
+    """Whether `kept` is sound and holds the whole run's reference, so that `build_task` has nothing to score."""
+    try:
+        known = ReferenceScores.read(kept)
+    except DamagedScores:
+        return False
+    return known is not None and not known.missing(_batches(config, corpus, steps))
+
+
+def _batches(config: Config, corpus: Corpus, steps: Steps | None) -> Iterator[Pairs]:
+    if steps:
+        yield from (("train", steps.indices(step + 1).tolist()) for step in range(steps.total))
+    yield from (("eval", list(indices)) for indices in eval_batches(config, corpus))

@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 import torch
 
+from trainer.config import Config
 from trainer.data import Corpus, Steps
 from trainer.learner import Learner, Output
 from trainer.metrics import EvalRecord, MemoryMeter, RankStats, RowLoss, RunInfo, StepRecord
@@ -94,20 +95,25 @@ class Run:
         )
 
 
+def eval_batches(config: Config, corpus: Corpus) -> list[range]:
+    """The held-out records that are packed together, by index."""
+    indices, size = range(len(corpus.eval)), config.train.batch_size * EVAL_STEPS
+    return [indices[start : start + size] for start in indices[::size]]
+
+
 def evaluate(
     task: Sft, corpus: Corpus, step: int, interrupted: Callable[[], bool] = lambda: False
 ) -> EvalRecord | None:
     """Score the held-out records. `interrupted` must agree on all ranks; if it turns true, the result is None."""
     began, learner = time.perf_counter(), task.learner
     memory = MemoryMeter(learner.world.device)
-    size = learner.config.train.batch_size * EVAL_STEPS
     rows: list[RowLoss] = []
     sums: Counter[str] = Counter()
     micro_batches, compute, wait = 0, 0.0, 0.0
-    for start in range(0, len(corpus.eval), size):
+    for indices in eval_batches(learner.config, corpus):
         if interrupted():
             return None
-        work = task.pack([corpus.eval[i] for i in range(start, min(start + size, len(corpus.eval)))], "eval")
+        work = task.pack([corpus.eval[i] for i in indices], "eval")
         output = learner.run(work.batch, task.objective, scale=None)
         rows += work.rows(output)
         sums.update(task.sums(output))

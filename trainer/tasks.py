@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainer.batch import Batch, Datum
 from trainer.data.sample import Record, Sample
 from trainer.learner import Learner, Output
 from trainer.metrics import RowLoss
 from trainer.objectives import Objective, cross_entropy, dpo
+from trainer.reference_scores import ReferenceScores, Scores
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,14 @@ class Sft:
 class Dpo(Sft):
     """The mean over pairs of the DPO loss, against the weights that the run started from."""
 
-    def __init__(self, learner: Learner, reference: dict[str, NDArray[np.float64]]) -> None:
-        """reference: for each split, [records, 2], the answers' total log-probabilities."""
+    def __init__(self, learner: Learner, reference: ReferenceScores) -> None:
         super().__init__(learner)
         self.reference, self.beta = reference, learner.config.objective.beta
         self.objective = partial(dpo, beta=self.beta)
 
     def pack(self, records: Sequence[Record], split: str) -> Work:
-        data = [
-            datum_of(sample, sign, logprob)
-            for record in records
-            for sample, sign, logprob in zip(record.samples, (1, -1), self.reference[split][record.index], strict=True)
-        ]
-        return Work(records, self.learner.pack(data, [2] * len(records), coupled=True), [1] * len(records))
+        scores = self.reference.of(split, [record.index for record in records])
+        return Work(records, _pack_pairs(self.learner, records, scores), [1] * len(records))
 
     def sums(self, output: Output) -> dict[str, float]:
         gains = (output.flat - output.batch.targets.logprobs).double().split(output.batch.counts)
@@ -79,7 +74,17 @@ class Dpo(Sft):
         }
 
 
-def answer_logprobs(learner: Learner, pairs: Sequence[Record]) -> NDArray[np.float64]:
-    """[pairs, 2]"""
-    output = learner.forward([datum_of(sample) for pair in pairs for sample in pair.samples])
-    return -output.losses.numpy().reshape(-1, 2)
+def answer_logprobs(learner: Learner, pairs: Sequence[Record], training: bool) -> Scores:
+    """As a step on just these pairs computes them, or else an evaluation."""
+    batch = _pack_pairs(learner, pairs, np.zeros((len(pairs), 2)))
+    answers = learner.logprobs(batch, training).double().split(batch.counts)
+    return np.array([float(answer.sum()) for answer in answers]).reshape(-1, 2)
+
+
+def _pack_pairs(learner: Learner, pairs: Sequence[Record], reference: Scores) -> Batch:
+    data = [
+        datum_of(sample, sign, logprob)
+        for pair, scores in zip(pairs, reference, strict=True)
+        for sample, sign, logprob in zip(pair.samples, (1, -1), scores, strict=True)
+    ]
+    return learner.pack(data, [2] * len(pairs), coupled=True)

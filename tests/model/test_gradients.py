@@ -147,7 +147,7 @@ def test_a_recomputed_compiled_block_draws_the_same_dropout(tiny_model):
     learner, data = plain.learner(tiny_model("llama"), *options), plain.forest()
 
     def loss():
-        torch.manual_seed(0)
+        learner.random.seed(0)
         return learner.forward_backward(data).metrics["loss:sum"]
 
     before = loss()

@@ -30,7 +30,7 @@ def copy(unbroken, run):
 def _live(learner):
     pieces = {"weights": learner.engine.masters()} | learner.engine.optimizer.state()
     values = {(kind, name): piece.values.clone() for kind in pieces for name, piece in pieces[kind].items()}
-    return values | {"random": torch.get_rng_state(), "steps": learner.engine.optimizer.steps}
+    return values | {"random": learner.random.states, "steps": learner.engine.optimizer.steps}
 
 
 def _save_and_load(model, path, overrides):

@@ -24,11 +24,13 @@ from trainer.checkpoint.state import restore
 from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, remove
 from trainer.config import Config, dump_config
 from trainer.config.schema import AdapterConfig
+from trainer.data import Corpus, Steps
 from trainer.distributed import Job
 from trainer.errors import UserError
 from trainer.hub import start_folder
 from trainer.learner import Learner
 from trainer.metrics.files import METRICS, REPORT, STATE
+from trainer.reference import is_scored
 
 log = logging.getLogger(__name__)
 
@@ -86,13 +88,19 @@ class RunFolder:
         """The adapter's settings in the checkpoints, where `auto` is settled. None if there are no checkpoints."""
         return self._found["adapter"] and AdapterConfig.model_validate(self._found["adapter"])
 
-    @property
-    def needs_start(self) -> bool:
+    def needs_start(self, corpus: Corpus, steps: Steps) -> bool:
         """Whether the weights that the run began with are needed: to begin, or for more of DPO's reference."""
         if not self._found["steps"]:
             return True
-        dpo = self._config.objective.name == "dpo"
-        return dpo and self._job.share("reference", self._extends or not self.reference.exists())
+        if self._config.objective.name != "dpo":
+            return False
+        lacking = self._job.rank == 0 and not is_scored(self._config, corpus, steps, self.reference)
+        if lacking and not self._extends:
+            log.warning(
+                "DPO's reference %s is missing, damaged or incomplete. Scoring it needs the starting weights.",
+                self.reference,
+            )
+        return self._job.share("reference", lacking)
 
     @property
     def reference(self) -> Path:

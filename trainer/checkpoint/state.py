@@ -12,10 +12,13 @@ from typing import Any
 
 import torch
 
+from trainer.agreement import agree, agreeing
+from trainer.cache import digest
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import Changes
-from trainer.checkpoint.store import WEIGHTS, Checkpoint, Damaged, draft_of, find_checkpoint, seal
+from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, find_checkpoint, seal
 from trainer.checkpoint.tensors import Chunk, write_chunks
+from trainer.checkpoint.watchdog import ending_on_stall
 from trainer.data import Serving
 from trainer.distributed import World
 from trainer.engines import Piece
@@ -49,7 +52,7 @@ class Stage:
             for name, offset in self._share:
                 self._copy(f"{kind}/{name}", pieces[name], offset)
         world.synchronize()
-        drafts, random = zip(*world.gather((draft_of(path), _random_state(world.device))), strict=True)
+        drafts, random = zip(*world.gather((draft_of(path), _random_state(learner))), strict=True)
         self._path, self._draft = path, drafts[0]
         self._contents = {
             "step": optimizer.steps,
@@ -117,25 +120,33 @@ def _share(masters: dict[str, Piece], world: World) -> list[tuple[str, int]]:
     return share
 
 
-def save_state(learner: Learner, path: Path, serving: Serving | None = None) -> None:
-    """Write a checkpoint to a new folder, and return when it is complete."""
+def save_state(learner: Learner, path: Path, serving: Serving | None = None, base: BaseModel | None = None) -> None:
+    """Write a checkpoint to a new folder, and return when it is complete. `base` is as it was when loaded."""
+    agree(learner.world, "save_state")
     path = Path(path).expanduser()
     if learner.world.gather(path.exists())[0]:
         raise UserError(f"{path} exists already. Give the checkpoint a new name.")
-    stage = Stage(learner, BaseModel.of(learner.config), serving)
+    stage = Stage(learner, base or BaseModel.of(learner.config, learner.world), serving)
     stage.capture(path, {})
-    stage.write(learner.world)
+    with ending_on_stall(learner.world, path, learner.config.parallel.timeout_minutes):
+        stage.write(learner.world.aside())
 
 
-def load_state(learner: Learner, path: Path, optimizer: bool = True) -> Checkpoint:
+def load_state(learner: Learner, path: Path, optimizer: bool = True, base: BaseModel | None = None) -> Checkpoint:
     """Restore a checkpoint, or a run's newest. Without `optimizer`, only the weights."""
-    checkpoint = find_checkpoint(path, use=None)
-    if checkpoint.base.identity != BaseModel.of(learner.config).identity:
-        raise UserError(f"{checkpoint.path} was trained on another model, that in {checkpoint.base.folder}.")
-    if changes := Changes(checkpoint.config, learner.config).within(
-        "adapter.rank", "adapter.alpha", "adapter.token_ids"
-    ):
-        raise UserError(f"{checkpoint.path} holds another adapter: {'; '.join(changes)}. Use its settings.")
+    agree(learner.world, "load_state", optimizer=bool(optimizer))
+    base = base or BaseModel.of(learner.config, learner.world)
+    with agreeing(learner.world, "load_state") as arguments:
+        checkpoint = find_checkpoint(path, use=None)
+        if changed := checkpoint.base.changes_in(base):
+            raise UserError(
+                f"{checkpoint.path} was trained on another model, that in {checkpoint.base.folder}: {changed}."
+            )
+        if changes := Changes(checkpoint.config, learner.config).within(
+            "adapter.rank", "adapter.alpha", "adapter.token_ids"
+        ):
+            raise UserError(f"{checkpoint.path} holds another adapter: {'; '.join(changes)}. Use its settings.")
+        arguments["checkpoint"] = digest(checkpoint.contents["checksums"]).encode()  # each node may have a copy
     restore(learner, checkpoint, optimizer)
     return checkpoint
 
@@ -148,32 +159,27 @@ def restore(learner: Learner, checkpoint: Checkpoint, optimizer: bool = True) ->
         raise UserError(f"{checkpoint.path} holds other weights than are trained here. Use its `adapter` settings.")
     if optimizer and (name := checkpoint.config.optim.name) != learner.config.optim.name:
         raise UserError(f"{checkpoint.path} holds the state of optim={name}. Use that, or load the weights alone.")
-    with learner.world.raising_together(Damaged):
+    with learner.world.raising_together(UserError):
         for kind, pieces in ({WEIGHTS: masters} | moments).items():
             for key, piece in pieces.items():
                 checkpoint.fill(piece.values, key, piece.start, kind)
     engine.refresh()
     if optimizer:
         engine.optimizer.restore(moments, checkpoint.contents["optimizer_steps"])
-        _restore_random(checkpoint, learner.world)
+        _restore_random(checkpoint, learner)
 
 
-def _random_state(device: torch.device) -> dict[str, str]:
-    states = {"cpu": torch.get_rng_state()}
-    if device.type == "cuda":
-        states["cuda"] = torch.cuda.get_rng_state(device)
-    return {kind: base64.b64encode(state.numpy().tobytes()).decode() for kind, state in states.items()}
+def _random_state(learner: Learner) -> dict[str, str]:
+    return {kind: base64.b64encode(state.numpy().tobytes()).decode() for kind, state in learner.random.states.items()}
 
 
-def _restore_random(checkpoint: Checkpoint, world: World) -> None:
+def _restore_random(checkpoint: Checkpoint, learner: Learner) -> None:
     """On other hardware there is no stream to continue, so each rank starts one that the run has not used."""
-    saved = checkpoint.contents["random"]
-    torch.manual_seed(zlib.crc32(f"{checkpoint.config.train.seed}/{checkpoint.step}/{world.rank}".encode()))
+    saved, world = checkpoint.contents["random"], learner.world
     if len(saved) == world.size and world.device.type in saved[world.rank]:
-        states = {
+        learner.random.states = {
             kind: torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
             for kind, text in saved[world.rank].items()
         }
-        torch.set_rng_state(states["cpu"])
-        if world.device.type == "cuda":
-            torch.cuda.set_rng_state(states["cuda"], world.device)
+    else:
+        learner.random.seed(zlib.crc32(f"{checkpoint.config.train.seed}/{checkpoint.step}/{world.rank}".encode()))

@@ -45,7 +45,7 @@ def fit(learner: "Learner", workload: Workload, meter: Meter | None = None, clus
     if not (meter or gpus) or not workload.trains:
         return
     planned = learner.settings
-    with torch.random.fork_rng(gpus):
+    with torch.random.fork_rng([]), learner.random.rewinding():
         # The learner's own scorer is sharded by now.
         twin = adapt(build_skeleton(learner.engine.scorer.lm.config, compute_dtype(config)), config)
         model = MemoryModel(config, Anatomy(twin, compute_dtype(config)), cluster or Cluster.at_hand(world))
