@@ -1,4 +1,5 @@
-"""How much each rank's private memory grows while a model is loaded and sharded, on CPU ranks.
+"""How much each rank's private memory grows while a model is loaded and sharded, on CPU ranks, and how long
+the loading takes beside the hashing of the model's every byte.
 
     python -m bench.load                    # a random 4.5 GB model on 4 ranks
     python -m bench.load --model FOLDER parallel=zero3
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,8 +25,10 @@ import torch
 from safetensors.torch import save_file
 
 from bench.shapes import save_shape
-from trainer.config import load_config
-from trainer.distributed import Job
+from trainer.checkpoint.base_model import BaseModel
+from trainer.config import Config, load_config
+from trainer.digests import SETTLED_SECONDS
+from trainer.distributed import Job, World
 from trainer.learner import Learner
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.planner import Workload
@@ -63,6 +67,25 @@ def growth(action: Callable[[], object]) -> int:
     return max(readings) - readings[0]
 
 
+def seconds(world: World, action: Callable[[], object]) -> float:
+    """From when all ranks begin until the last has ended."""
+    world.gather(None)
+    began = time.perf_counter()
+    action()
+    return round(max(world.gather(time.perf_counter() - began)), 3)
+
+
+def timings(config: Config, world: World) -> dict[str, float]:
+    """The files are in the page cache by now, which is where hashing weighs the most."""
+    time.sleep(SETTLED_SECONDS)  # a file that was written just now is not remembered
+    with tempfile.TemporaryDirectory() as empty:
+        fresh = config.model_copy(deep=True)
+        fresh.cache.dir = world.gather(empty)[0]
+        first, again = (seconds(world, lambda: BaseModel.of(fresh, world)) for _ in range(2))
+    loading = seconds(world, lambda: Learner(config, world, Workload(128)))
+    return {"loading_s": loading, "hashing_s": first, "hashing_remembered_s": again}
+
+
 def on_rank(folder: Path, overrides: list[str]) -> None:
     config = load_config([f"model.path={folder}", "parallel=fsdp", "compile=off", *overrides])
     world = Job(config.parallel.timeout_minutes).connect()
@@ -70,10 +93,11 @@ def on_rank(folder: Path, overrides: list[str]) -> None:
         "trainer.engines.deepspeed" if config.parallel.name.startswith("zero") else "trainer.engines.fsdp"
     )
     grown = world.gather(growth(lambda: Learner(config, world, Workload(128))))
+    times = timings(config, world)
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     if world.rank == 0:
         shares = [round(each / size, 3) for each in grown]
-        print(json.dumps({"engine": config.parallel.name, "model_gb": round(size / 1e9, 2), "growth": shares}))
+        print(json.dumps({"engine": config.parallel.name, "model_gb": round(size / 1e9, 2), "growth": shares} | times))
     torch.distributed.destroy_process_group()
 
 

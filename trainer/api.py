@@ -21,9 +21,10 @@ from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.watchdog import exporting
 from trainer.config import Config, load_config
 from trainer.devices import local_device
-from trainer.distributed import World
+from trainer.distributed import Job, World
 from trainer.environment import configure
 from trainer.errors import UserError
+from trainer.hub import model_folder
 from trainer.learner import Output
 from trainer.model.build import open_model
 from trainer.model.embeddings import settle_embeddings
@@ -42,7 +43,9 @@ class Learner(learner.Learner):
         self._id = uuid.uuid4().hex
         self._timing: defaultdict[str, float] = defaultdict(float)
         config = with_heritage(config, read_heritage(config)).model_copy(deep=True)
-        self._base = base = BaseModel.of(config)
+        model_folder(config)  # downloaded before there is a process group, whose collectives time out
+        world = world or Job(config.parallel.timeout_minutes).connect()
+        self._base = base = BaseModel.of(config, world)
         settle_embeddings(config, Path(base.folder), stop_token_ids=())
         model = open_model(config, Path(base.folder))
         start = Start(config, base, *model) if config.train.init_from else None
@@ -62,14 +65,14 @@ class Learner(learner.Learner):
 
     def save_state(self, path: str | Path) -> None:
         """Write weights, optimizer and random state to a new folder."""
-        save_state(self, Path(path))
+        save_state(self, Path(path), base=self._base)
 
     def load_state(self, path: str | Path, optimizer: bool = True) -> None:
         """Read a checkpoint, or a run's newest, from any engine and rank count."""
         with agreeing(self.world, "load_state"):
             if self._has_gradient:
                 raise UserError("A gradient of the current weights is waiting. Call optim_step before load_state.")
-        load_state(self, Path(path), optimizer)
+        load_state(self, Path(path), optimizer, self._base)
 
     def export(self, path: str | Path, merge: bool = False) -> None:
         """Write a PEFT adapter, or a whole model."""

@@ -53,7 +53,7 @@ def score(config: Config, job: Job, overrides: Sequence[str] = ()) -> dict[str, 
     _follow_data(config, trained.data, overrides)
     config = with_heritage(config, read_heritage(config))
     corpus = _corpus(config)
-    base = BaseModel.of(config)
+    base = BaseModel.of(config, job)
     model = open_model(config, Path(base.folder))
     start = Start(config, base, *model) if config.train.init_from else None
     reference = Start(_starting_from(config, trained.reference), base, *model) if trained.reference else None

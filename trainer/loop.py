@@ -33,7 +33,7 @@ def train(config: Config, job: Job) -> bool:
         corpus = load_corpus(config)
         steps = Steps(corpus, config)
         folder.check_data(corpus.fingerprint, steps.total)
-        base = BaseModel.of(config)
+        base = BaseModel.of(config, job)
         folder.check_base(base)
         folder.check_start()
         if folder.finished:

@@ -16,7 +16,7 @@ from trainer.agreement import agree, agreeing
 from trainer.cache import digest
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import Changes
-from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, find_checkpoint, seal
+from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, open_checkpoint, seal
 from trainer.checkpoint.tensors import Chunk, write_chunks
 from trainer.checkpoint.watchdog import ending_on_stall
 from trainer.data import Serving
@@ -137,7 +137,7 @@ def load_state(learner: Learner, path: Path, optimizer: bool = True, base: BaseM
     agree(learner.world, "load_state", optimizer=bool(optimizer))
     base = base or BaseModel.of(learner.config, learner.world)
     with agreeing(learner.world, "load_state") as arguments:
-        checkpoint = find_checkpoint(path, use=None)
+        checkpoint = open_checkpoint(path)
         if changed := checkpoint.base.changes_in(base):
             raise UserError(
                 f"{checkpoint.path} was trained on another model, that in {checkpoint.base.folder}: {changed}."
