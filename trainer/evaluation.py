@@ -24,7 +24,7 @@ from trainer.data import Corpus, load_corpus
 from trainer.distributed import Job
 from trainer.divergence import Divergence
 from trainer.errors import UserError
-from trainer.hub import model_folder, start_folder
+from trainer.hub import SMALL_FILES, model_folder, start_folder
 from trainer.learner import Learner
 from trainer.metrics import RunInfo
 from trainer.metrics.entries import eval_entry
@@ -104,7 +104,8 @@ def _settle(config: Config) -> Trained:
             raise UserError("objective=dpo compares a tuned model with its base. Give a run or an adapter to score.")
         # The smallest new adapter. It changes nothing, and spares the base its fp32 copy and gradients.
         config.adapter = AdapterConfig(**_quantization(config), rank=1, embeddings="none")
-        return Trained(open_export(model_folder(config, weights=False), config.cache_dir).get("data", {}))
+        record = open_export(model_folder(config), config.cache_dir, [*SMALL_FILES, "*.safetensors"])
+        return Trained(record.get("data", {}))
     folder = start_folder(config)
     if (folder / SETTINGS).exists():
         return _follow_adapter(config, folder.parent if folder.name == TEXT_ONLY else folder)

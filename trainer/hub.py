@@ -47,7 +47,7 @@ WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for the wei
 SMALL_FILES = [*TOKENIZER_FILES, "*processor_config.json", INDEX]
 TERMS = ["LICENSE*", "NOTICE*"]  # exports pass them on
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_FILES = [ADAPTER_CONFIG, "adapter_model.safetensors", "export.json", "chat_template.jinja"]
+ADAPTER_FILES = [ADAPTER_CONFIG, "adapter_model.safetensors", "export.json", "reference/*", *TOKENIZER_FILES]
 FLASH_3 = "kernels-community/flash-attn3", "v1"  # the branch fixes its Python interface
 
 

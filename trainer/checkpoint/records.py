@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,18 @@ def write_export_record(folder: Path, record: dict[str, Any]) -> None:
     write_record(folder / EXPORT_RECORD, record | {"files": list(checksums), "checksums": checksums})
 
 
-def export_damage(folder: Path, editable: Collection[str] = (), cache_dir: Path | None = None) -> str | None:
-    """How an export differs from what was written. A file with no checksum, or an editable one, must only parse."""
+def export_damage(
+    folder: Path, editable: Collection[str] = (), cache_dir: Path | None = None, only: Collection[str] = ("*",)
+) -> str | None:
+    """How an export's files that match `only` differ from what was written.
+
+    A file with no checksum, or an editable one, must only parse.
+    """
     name = EXPORT_RECORD
     try:
         if (record := read_record(folder / name)) is None:
             return f"{name} is missing"
-        for name in record["files"]:
+        for name in (name for name in record["files"] if any(fnmatch(name, pattern) for pattern in only)):
             path, checksum = folder / name, record.get("checksums", {}).get(name)
             if not path.exists():
                 return f"{name} is missing"
@@ -67,10 +73,10 @@ def export_record(folder: Path) -> dict[str, Any]:
         raise _damaged(folder, f"{EXPORT_RECORD} cannot be read ({error})") from None
 
 
-def open_export(folder: Path, cache_dir: Path) -> dict[str, Any]:
-    """The record, once the files have been checked against it."""
+def open_export(folder: Path, cache_dir: Path, used: Collection[str]) -> dict[str, Any]:
+    """The record, once the files that match `used` have been checked against it. A download holds no others."""
     record = export_record(folder)
-    if record and (damage := export_damage(folder, EDITABLE, cache_dir)):
+    if record and (damage := export_damage(folder, EDITABLE, cache_dir, used)):
         raise _damaged(folder, damage)
     return record
 

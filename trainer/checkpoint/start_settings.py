@@ -14,7 +14,7 @@ from trainer.checkpoint.store import Checkpoint, find_checkpoint
 from trainer.config import Config
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import UserError
-from trainer.hub import is_hub_id, model_folder
+from trainer.hub import ADAPTER_FILES, is_hub_id, model_folder
 from trainer.model.projection import find_linears
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import TensorFiles
@@ -42,7 +42,7 @@ def _of_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _of_adapter(folder: Path, config: Config, download: bool) -> dict[str, Any]:
     top = folder.parent if folder.name == TEXT_ONLY else folder
-    record = open_export(top, config.cache_dir)
+    record = open_export(top, config.cache_dir, [*ADAPTER_FILES, str(folder.relative_to(top) / TENSORS)])
     try:
         peft = PeftSettings(folder)
     except ValueError as reason:

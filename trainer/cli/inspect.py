@@ -28,12 +28,14 @@ def main(argv: list[str]) -> None:
     config = load_config(args.overrides, args.config_dir)
     environment.configure(config)
 
+    from trainer.checkpoint.inheritance import preview
     from trainer.data import load_corpus
     from trainer.data.inspection import inspect_corpus
     from trainer.data.summary import describe
     from trainer.data.tokenizer import load_tokenizer
     from trainer.hub import model_folder
 
+    config = preview(config)
     corpus = load_corpus(config)
     tokenizer = load_tokenizer(model_folder(config, weights=False), config.data.add_tokens) if args.records else None
     report = inspect_corpus(corpus, config, tokenizer, args.records)
