@@ -90,8 +90,9 @@ class Batch:
         tokens = [np.asarray(datum.tokens, np.int32) for datum in self.data]
         scored = [array for example in self.examples for array in (example.at, example.labels)]
         columns = self.targets.weights, self.targets.advantages, self.targets.logprobs, self.targets.group
+        arrays: list[NDArray[np.generic]] = [*tokens, *scored, *(column.numpy() for column in columns)]
         digest = xxhash.xxh3_128()
-        for array in (*tokens, *scored, *(column.numpy() for column in columns)):
+        for array in arrays:
             digest.update(len(array).to_bytes(8) + array.tobytes())
         return digest.digest()
 

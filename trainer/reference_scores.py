@@ -60,7 +60,7 @@ class ReferenceScores:
             arrays["scores"] = np.concatenate(list(self.by_batch.values()))
         try:
             with replacing(path) as file:
-                np.savez(file, **arrays, **self.by_pair)
+                np.savez(file, **arrays | self.by_pair)
         except OSError as error:
             raise UserError(f"Cannot write to {path.parent}: {error}. Make room, or check run.dir.") from None
 

@@ -33,7 +33,7 @@ def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: 
     """
     out, kind = Path(out).expanduser().resolve(), kind_of(checkpoint, merge)
     weights = sorted(item for item in checkpoint.contents["checksums"].items() if item[0].startswith(f"{WEIGHTS}/"))
-    record = {"kind": kind, "step": checkpoint.step, "weights": digest(checkpoint.base.identity, weights)}
+    record: dict[str, Any] = {"kind": kind, "step": checkpoint.step, "weights": digest(checkpoint.base.identity, weights)}
     if _holds(out, record):
         return
     folder = checkpoint.base_folder(base_folder)
