@@ -58,9 +58,10 @@ class ReferenceScores:
             arrays["batches"] = np.array(list(self.by_batch), "S")
             arrays["sizes"] = np.array([len(scores) for scores in self.by_batch.values()])
             arrays["scores"] = np.concatenate(list(self.by_batch.values()))
+        arrays |= self.by_pair
         try:
             with replacing(path) as file:
-                np.savez(file, **arrays | self.by_pair)
+                np.savez(file, **arrays)
         except OSError as error:
             raise UserError(f"Cannot write to {path.parent}: {error}. Make room, or check run.dir.") from None
 
