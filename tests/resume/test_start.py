@@ -12,15 +12,19 @@ from tests import plain, published
 from tests.launching import train
 from tests.resume import kit
 from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.inheritance import read_heritage, with_heritage
 from trainer.checkpoint.start import Start
 from trainer.config import load_config
 from trainer.errors import UserError
 from trainer.learner import Learner
 from trainer.model.build import open_model
 
+OTHER = ["adapter.rank=7", "adapter.targets=[k_proj]"]
+
 
 def start(model, source, *overrides):
     config = load_config([f"model.path={model}", f"train.init_from={source}", "precision=fp32", *overrides])
+    config = with_heritage(config, read_heritage(config))
     opened = open_model(config, model)
     return Start(config, BaseModel.of(config), *opened), config, opened
 
@@ -33,8 +37,9 @@ def started(model, source, *overrides):
 
 
 def suggested(model, source):
+    """For a run that asks for another adapter."""
     with pytest.raises(UserError, match="To continue it, add") as refused:
-        start(model, source)
+        start(model, source, *OTHER)
     return shlex.split(re.search("add: (.*)", str(refused.value))[1])
 
 
@@ -66,10 +71,11 @@ def assert_same_model(learner, expected):
         ("llama_tied", {"trainable_token_indices": [257, 3]}),
     ],
 )
-def test_the_suggested_overrides_continue_a_peft_adapter_exactly(tiny_model, tmp_path, name, options):
+def test_a_peft_adapter_is_continued_exactly_as_it_is_and_with_the_suggested_overrides(tiny_model, tmp_path, name, options):
     model = tiny_model(name)
     expected = save_peft(plain.load(model), tmp_path, **options)
-    assert_same_model(started(model, tmp_path, *suggested(model, tmp_path)), expected)
+    assert_same_model(started(model, tmp_path), expected)
+    assert_same_model(started(model, tmp_path, *OTHER, *suggested(model, tmp_path)), expected)
 
 
 @pytest.mark.parametrize("loader", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
@@ -77,7 +83,7 @@ def test_either_layout_of_a_multimodal_models_adapter(tmp_path, loader):
     model, adapter = published.save_qwen3_5(tmp_path / "model"), tmp_path / "adapter"
     loaded = getattr(plain.transformers, loader).from_pretrained(model, dtype=torch.float32)
     expected = save_peft(loaded, adapter)
-    assert_same_model(started(model, adapter, *suggested(model, adapter)), expected)
+    assert_same_model(started(model, adapter), expected)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +100,7 @@ def test_either_layout_of_a_multimodal_models_adapter(tmp_path, loader):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_adapter_that_cannot_be_continued(tiny_model, tmp_path, name, options, named):
     save_peft(plain.load(tiny_model(name)), tmp_path, **options)
-    with pytest.raises(UserError, match=f"cannot be continued, because .*{named}.* merge it"):
+    with pytest.raises(UserError, match=f"cannot be used, because .*{named}.* Merge it"):
         start(tiny_model(name), tmp_path)
 
 
@@ -107,7 +113,7 @@ def test_an_unusable_adapter_config(tiny_model, tmp_path, text):
 
 def test_other_sources_are_refused_with_the_way_forward(tiny_model, unbroken, tmp_path):
     model, full = tiny_model("llama"), unbroken("adapter=none")
-    assert suggested(model, unbroken()) == ["adapter.rank=3", "adapter.alpha=5"]
+    assert suggested(model, unbroken())[:2] == ["adapter.rank=3", "adapter.alpha=5"]
     for base, source, advice in [
         (model, full, "Use adapter=none, or run `trainer export"),
         (model, full / "final", "Give it as model.path"),
@@ -115,7 +121,7 @@ def test_other_sources_are_refused_with_the_way_forward(tiny_model, unbroken, tm
         (tiny_model("qwen3"), unbroken(), "another base model"),
     ]:
         with pytest.raises(UserError, match=re.escape(advice)):
-            start(base, source)
+            start(base, source, "adapter=lora")
 
 
 @pytest.mark.parametrize(("adapter", "part"), [("lora", "."), ("lora", "final"), ("none", "checkpoint-10")])
