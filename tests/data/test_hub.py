@@ -15,7 +15,8 @@ from huggingface_hub import constants
 from tests.data.helpers import chat, jsonl
 from tests.data.hub_server import Hub
 from trainer import environment, hub
-from trainer.config import Config
+from trainer.api import Learner
+from trainer.config import Config, load_config
 from trainer.errors import UserError
 
 CARD = b"""---
@@ -104,10 +105,12 @@ def test_a_test_file_that_the_hub_counts_as_training_data_is_refused(server, run
     assert "includes Test.jsonl, which is named like held-out data" in refused.stderr
 
 
-def test_prepare_fetches_the_starting_adapter_with_its_rendering(server, run):
-    server.push("org/adapter", {name: name.encode() for name in hub.ADAPTER_FILES})
+def test_prepare_fetches_the_starting_adapter_with_its_rendering(server, run, model, tmp_path):
+    Learner(load_config([f"model.path={model}"])).export(adapter := tmp_path / "adapter")
+    server.push("org/adapter", {path.name: path.read_bytes() for path in adapter.iterdir()})
     prepared = run(server.url, "-m", "trainer", "prepare", JOB[0], "data=demo", "train.init_from=org/adapter")
-    assert server.heads["org/adapter"] in prepared.stdout, prepared.stderr
+    assert prepared.returncode == 0 and server.heads["org/adapter"] in prepared.stdout, prepared.stderr
+    assert "README.md" not in server.downloads
     assert {"adapter_model.safetensors", "export.json"} < set(server.downloads)
     assert server.downloads.count("chat_template.jinja") == 2
 

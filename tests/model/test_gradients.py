@@ -70,9 +70,10 @@ def test_on_the_gpus_layout_a_prefix_is_shared_where_that_pays(pair, name, heade
 def test_other_models_run_alone_through_their_own_forward(pair, name, adapter):
     learner, reference = pair(name, f"adapter={adapter}")
     assert learner.packer.mode == "none"
-    # Dynamic rotary scaling remembers the longest sample so far, so both sides get the same order.
-    for datum in plain.forest()[:3] if name == "llama_dynamic" else [None]:
-        plain.assert_exact(learner, reference, [datum] if datum else plain.forest())
+    if name == "llama_dynamic":  # Transformers remembers the longest sample so far, so each gets a new rotary module
+        rotary = type(reference.model.model.rotary_emb)
+        reference.model.model.register_forward_pre_hook(lambda lm, _: setattr(lm, "rotary_emb", rotary(lm.config)))
+    plain.assert_exact(learner, reference, plain.forest())
 
 
 def test_weights_that_lora_cannot_reach_are_named(pair):
