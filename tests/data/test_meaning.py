@@ -69,13 +69,15 @@ SAME = {
         {"messages": [user("Hi"), reply("Ho", weight=0), user("Q"), reply("A")]},
     ),
     "smoltalk2": (SMOLTALK, CALLED | {"system": "S"}),
+    "smoltalk2 with a list in one item": (smoltalk(user("Q"), reply(TAGGED), xml_tools=[json.dumps(TOOLS)]), CALLED),
+    "smoltalk2 with lines of Python": (
+        smoltalk(user("Q"), reply(TAGGED), xml_tools=[f"{TOOLS[0]}\n{TOOLS[0]}\n"]),
+        CALLED | {"tools": TOOLS * 2},
+    ),
     "smoltalk2 without tools": (smoltalk(user("Q"), reply("A")), ONE),
     "hermes": (hermes(tools=json.dumps(TOOLS)), AGENT),
     "hermes with results from the user": (hermes("human", tools=TOOLS), AGENT),
-    "xlam": (
-        {"id": 0, "query": "Q", "answers": json.dumps([CALL]), "tools": json.dumps([TIDE | {"parameters": PORT}])},
-        CALLED,
-    ),
+    "xlam": ({"id": 0, "query": "Q", "answers": json.dumps([CALL]), "tools": json.dumps([TIDE])}, CALLED),
     "calls as a list": ({"prompt": "Q", "completion": [CALL], "tools": TOOLS}, CALLED),
     "one call as text": (chat("Q", json.dumps(CALL), tools=TOOLS), CALLED),
     "transcript": (
@@ -123,6 +125,16 @@ def test_a_template_that_reads_the_arguments_gets_them(load, write, decode):
     assert shown.count(json.dumps(TOOLS[0])) == shown.count(TAGGED) == 1
 
 
+def test_bare_parameters_are_wrapped_only_for_a_template_that_would_lose_them(load, write, decode):
+    bare = CALLED | {"tools": [TIDE | {"parameters": PORT}]}
+    assert f'"parameters": {json.dumps(PORT)}' in text(load([bare]), decode)
+    source = tiny.template("qwen2_5").replace(
+        "tool | tojson", "[tool.function.name, tool.function.parameters.properties]"
+    )
+    first, second = tokens(load([bare, CALLED], chat_template=write(source, "t.jinja")).train)
+    assert first == second
+
+
 def test_the_shipped_reasoning_set_needs_no_thinking_switch(load, write):
     template = write(tiny.template("qwen2_5"), "t.jinja")
     row = smoltalk(user("Q"), reply("<think>R</think>A"), custom_instructions="S", enable_thinking=True)
@@ -148,7 +160,8 @@ def test_a_call_to_an_undefined_tool_is_reported(load):
     other = CALLED | {"tools": [TIDE | {"name": "wind"}]}
     lines = load([CALLED, other, CALLED | {"tools": None}]).describe()
     assert any(line.startswith("2 rows call a tool that they do not define, such as 'tide'.") for line in lines)
-    assert load([CALLED]).summary["undefined_tool_rows"] == 0
+    assert load([CALLED, hermes()]).summary["undefined_tool_rows"] == 0
+    assert load([chat("Q", TAGGED)]).summary["undefined_tools"] == ["tide"]
 
 
 STAFF = json.dumps(chat("Ann", "Bob")["messages"])
@@ -202,6 +215,7 @@ REFUSED = [
     (smoltalk(user("Q"), reply("A"), python_tools=["f"]), "argument `python_tools`", ONE),
     (hermes(tools=[TIDE | {"name": "wind"}]), "<tools> are not those of the row", hermes()),
     ({"messages": [user("Q"), reply("A", channel="analysis")]}, "`channel` of message 2 holds a role", ONE),
+    ({"question": "Q", "answers": {"text": ["A"]}}, "no known shape", None),
     (chat(None, "A"), "a user's message is null", None),
     (chat("Q", "Write </think> to end it."), "ambiguous", None),
     ({"prompt": "Q", "completion": "It is `</think>`."}, "ambiguous", None),

@@ -83,7 +83,7 @@ class Layouts:
         found = self._candidates(names)
         fitting = [shape for shape, (mark, _) in SHAPES.items() if found[mark]]
         asked = found["prompt"] or found["input"]
-        if asked and not fitting:  # too common a name for notes to compete with the others
+        if asked and found["tools"] and not fitting:  # xLAM's calls; elsewhere, alternatives to choose from
             found["completion"] = [name for name in names if plain(name) == "answers"]
             fitting = ["exchange"] if found["completion"] else []
         # A column that the user names as the completion may hold the whole conversation.

@@ -19,6 +19,8 @@ from trainer.data.store import ARRAYS, Block
 from trainer.data.summary import IGNORED, UNDEFINED
 from trainer.data.tokenizer import ModelFacts
 
+_WRITTEN_CALL = re.compile(r"""<tool_call>\s*(?:\{\s*["']name["']:\s*["']|<function=)([\w.-]+)""")
+
 Dropped = list[tuple[int, int]]  # the length and the targets of each over-long turn or pair
 
 
@@ -165,9 +167,13 @@ def _targets(sample: Sample | Turn) -> int:
 
 
 def _undefined_tools(chat: Chat) -> set[str]:
-    """The tools that are called, and are neither among the row's own nor named in its system prompt."""
-    called = {call.name for message in chat.messages for call in message.tool_calls} - chat.tool_names
-    system = "".join(message.content for message in chat.messages if message.role == "system" and not chat.tools)
+    """The tools that are called, and are not among the row's own, or if it has none, named in its system prompt."""
+    replies = [message for message in chat.messages if message.role == "assistant"]
+    called = {call.name for message in replies for call in message.tool_calls}
+    called.update(name for message in replies for name in _WRITTEN_CALL.findall(message.content))
+    if chat.tools or not called:
+        return called - chat.tool_names
+    system = " ".join([str(chat.template_args), *(each.content for each in chat.messages if each.role == "system")])
     return {name for name in called if not re.search(rf"\b{re.escape(name)}\b", system)}
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 from warnings import catch_warnings
 
-from trainer.data.chat import CLOSE, OPEN, REASONING_FIELDS, ROLES, BadRow, Unread, parse_tools
+from trainer.data.chat import CLOSE, OPEN, REASONING_FIELDS, ROLES, BadRow, Unread
 from trainer.data.columns import Layout, plain
 from trainer.data.files import Number, parse_json
 
@@ -45,8 +45,6 @@ def respell(fields: Fields, layout: Layout, table: bool) -> Fields:
     if isinstance(args := fields.get("template_args"), dict):
         fields["template_args"] = _without(args, "chat_template_kwargs", layout)
     _reasoning_flag(fields, layout)
-    if "tools" in fields:
-        fields["tools"] = [_with_schema(tool) for tool in parse_tools(fields["tools"])]
     for field in fields.keys() & _SPOKEN:
         value = fields[field]
         fields[field] = (
@@ -87,6 +85,15 @@ def literal(text: str) -> Any:
         value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))  # NumPy prints no commas
         return json.loads(json.dumps(value))  # without tuples, sets or bytes
     return parse_json(text)  # says what is wrong with it
+
+
+def listed(text: str) -> list[Any]:
+    """The items of a listing: one, a list of them, or one on each line."""
+    try:
+        value = literal(text)
+    except BadRow:
+        return [literal(line) for line in text.split("\n") if line.strip()]
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def are_calls(value: Any) -> bool:
@@ -176,17 +183,6 @@ def _turns(text: str) -> list[dict[str, str]]:
         for speaker, said in zip(parts[::2], parts[1::2], strict=True)
     ]
     return turns if turns and turns[-1]["role"] == "assistant" else []
-
-
-def _with_schema(tool: dict[str, Any]) -> dict[str, Any]:
-    """Many templates read only `parameters.properties`, where xLAM maps the names straight to their types."""
-    function = tool["function"]
-    for key in function.keys() & {"input_schema", "inputSchema", "parameter_definitions"}:
-        raise BadRow(f"the `{key}` of the tool {function['name']} would be lost; call it `parameters`")
-    given = function.get("parameters")
-    if isinstance(given, dict) and given and "properties" not in given and all(type(v) is dict for v in given.values()):
-        return tool | {"function": function | {"parameters": {"type": "object", "properties": given}}}
-    return tool
 
 
 def _reasoning_flag(fields: Fields, layout: Layout) -> None:

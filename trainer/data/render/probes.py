@@ -94,6 +94,17 @@ class Prober:
         """Some templates write calls only when there are tools."""
         return self._tools if any(message.tool_calls for message in messages) else None
 
+    def prints_bare_parameters(self) -> bool:
+        """Whether a tool's parameters are shown if they are not under `properties`."""
+        function = TOOL["function"] | {"parameters": {marker("parameter"): {"type": "string"}}}
+        try:
+            text = self.template.render(
+                [self.template.message(QUESTION)], [TOOL | {"function": function}], self._args, True
+            )
+        except Refusal:
+            return False
+        return marker("parameter") in text
+
     def unwritten_prompt(self, thinking: bool) -> str:
         """The end of the generation prompt that a finished turn lacks, such as R1-Distill's `<think>`."""
         prompt = self.attempt([QUESTION], True, self.args(thinking)).partition(QUESTION.content)[2]

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.data.chat import BadRow, Chat, Message, Unread, parse_calls, parse_tools
 from trainer.data.render.probes import CALL, QUESTION, Prober
-from trainer.data.spellings import are_calls, literal
+from trainer.data.spellings import are_calls, listed, literal
 
 _CALL = re.compile(r"<(tool_?call)>(.*?)</\1>", re.IGNORECASE | re.DOTALL)
 _RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
@@ -103,8 +103,11 @@ def _with_calls(message: Message, content: str, written: list[Any]) -> Message:
 def _without_tools(system: str, chat: Chat) -> str:
     """The template lists the tools and says how to call them, so the system prompt must not, in another form."""
     for listing in _LISTING.findall(system):
-        listed = _parsed(listing) or [_parsed(line) for line in listing.strip().splitlines()]
-        if None in listed or {tool["function"]["name"] for tool in parse_tools(listed)} - chat.tool_names:
+        try:
+            same = {tool["function"]["name"] for tool in parse_tools(listed(listing))} <= chat.tool_names
+        except BadRow:
+            same = False
+        if not same:
             raise Unread("the system prompt's <tools> are not those of the row; keep one list", "tools")
     rest = _CALL.sub("<tool_call>", _LISTING.sub("<tools>\n", system))
     return "".join(sentence for sentence in _SENTENCE_END.split(rest) if not _ABOUT_FORM.search(sentence)).strip()
