@@ -99,6 +99,11 @@ SAME = {
         ONE,
     ),
     "good verdicts": (EXCHANGE | {"label": 1, "reward": 0.5, "is_correct": True, "weight": 1.0}, ONE),
+    "numbers in any spelling": (EXCHANGE | {"label": "1.00E+00", "weight": "1.00"}, ONE),
+    "pandas' empty cells": (EXCHANGE | dict.fromkeys(["input", "system", "label"], float("nan")), ONE),
+    "flags, counts and ids": (ONE | {"custom_instruction": True, "tool_calls": 0, "user": "u-1", "cot": "math"}, ONE),
+    "alpaca's text": (EXCHANGE | {"text": "### Instruction:\nQ\n\n### Response:\nA"}, ONE),
+    "tags in a prompt": ({"prompt": "<p>Which\nmodel", "completion": "A"}, chat("<p>Which\nmodel", "A")),
     "repeats": (ONE | {"instruction": "Q", "response": "A", "context": "", "tool_calls": []}, ONE),
 }
 
@@ -206,6 +211,13 @@ REFUSED = [
     (EXCHANGE | {"corrected_answer": "B"}, "holds an answer", ONE),
     (EXCHANGE | {"choices": ["x", "y"]}, "part of the prompt", ONE),
     (EXCHANGE | {"reasoning": "high"}, "an effort", ONE),
+    ({"messages": [user("Q"), reply("A", thinking="high")]}, "`thinking` is 'high'", ONE),
+    (EXCHANGE | {"human_label": -1.0}, "'human_label' is -1", ONE),
+    (EXCHANGE | {"train": False}, "'train' holds a weight", ONE),
+    (EXCHANGE | {"generated_solution": "B"}, "'generated_solution' holds an answer", ONE),
+    (EXCHANGE | {"revised_answer": "Q"}, "'revised_answer' holds an answer", ONE),
+    (EXCHANGE | {"A": 12, "B": 14}, "'A' holds part of the prompt", ONE),
+    (ONE | {"developer": "Be brief."}, "'developer' holds a system prompt", ONE),
     ({"text": "Hi", "role": "prompter"}, "holds a role", {"text": "Hi"}),
     ({"text": "Hi", "label": 1}, "data.columns.prompt=text data.columns.completion=label", {"text": "Hi"}),
     ({"messages": [user("Q"), reply("A", label=0)]}, "`label` of message 2 is 0", ONE),
@@ -222,6 +234,8 @@ REFUSED = [
     ({"prompt": "Q", "completion": "So:\n```\n</think>\n```"}, "ambiguous", None),
     ({"prompt": "Q", "completion": json.loads(STAFF)}, "'prompt' is not in the row's conversation", None),
     ({"prompt": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "completion": "A"}, "template already", None),
+    ({"prompt": "<s>Q<|im_start|>assistant\n<think>\n\n</think>\n\n", "completion": "A"}, "get a second one", None),
+    ({"prompt": "<\uff5cUser\uff5c>Q<\uff5cAssistant\uff5c>", "completion": "A"}, "in a chat template", None),
     (chat("Q", '[tide(port="Skarn")]', tools=TOOLS), "writes a call as text", None),
     (chat("Q", '<tool_call>{"name": </tool_call>', tools=TOOLS), "writes a call as text", None),
     (chat("Q", TAGGED + "Done.", tools=TOOLS), "text after a <tool_call>", None),
@@ -238,6 +252,45 @@ def test_what_would_change_a_rows_meaning_is_refused_with_advice_that_works(load
         names = re.search(r"data\.columns\.ignore=\[(.*)\]", str(refusal.value))[1].split(",")
         first, second = tokens(load([row, rest], columns={"ignore": names}).train)
         assert first == second
+
+
+THOUGHT = {"messages": [user("Q"), reply("A", "Add up.")]}
+# row, and what it is once the advice to read its columns is followed
+ADVISED = [
+    (chat("Q", reasoning="Add up.", answer="A"), THOUGHT),
+    (ONE | {"reasoning": "Add up."}, THOUGHT),
+    (EXCHANGE | {"Complex_CoT": "Add up."}, THOUGHT),
+    (EXCHANGE | {"text": "cat"}, chat("Q\n\ncat", "A")),
+    (EXCHANGE | {"document": "An article."}, chat("Q\n\nAn article.", "A")),
+    (EXCHANGE | {"user": "Who is it?"}, chat("Q\n\nWho is it?", "A")),
+    (EXCHANGE | {"rejected_response": "B"}, {"prompt": "Q", "chosen": "A", "rejected": "B"}),
+    (ONE | {"system_message": "S"}, ONE | {"system": "S"}),
+]
+
+
+@pytest.mark.parametrize(("row", "meant"), ADVISED, ids=[",".join(row) for row, _ in ADVISED])
+def test_the_advice_to_read_a_column_loses_nothing(load, row, meant):
+    columns, objective = {}, "sft"
+    for _ in range(3):
+        try:
+            corpus = load([row], columns=columns, objective=objective)
+        except UserError as error:
+            columns |= re.findall(r"data\.columns\.(\w+)=(\w+)", str(error))
+            objective = "dpo" if "objective=dpo" in str(error) else objective
+    assert tokens(corpus.train) == tokens(load([meant], objective=objective).train)
+
+
+@pytest.mark.parametrize("columns", [{"choices": ["x", "y"]}, {"input": "I", "passage": "P"}])
+def test_no_advice_names_a_key_that_cannot_take_the_column(load, columns):
+    with pytest.raises(UserError, match="write the row as `messages`"):
+        load([EXCHANGE | columns])
+
+
+def test_a_chosen_answer_is_no_label(load):
+    row = {"prompt": "Q", "response": "A", "chosen": "B", "rejected": "C"}
+    assert tokens(load([row], columns={"completion": "response"}).train) == tokens(load([ONE]).train)
+    with pytest.raises(UserError, match="'chosen' is false"):
+        load([row | {"chosen": False}], columns={"completion": "response"})
 
 
 def test_a_pairs_messages_are_its_prompt(load):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data.chat import REASONING_FIELDS, BadRow, Chat, Unread, parse_chat
-from trainer.data.columns import MASKS, Layout
+from trainer.data.columns import MASKS, OPTIONAL, Layout
 from trainer.data.files import Number, parse_json
 from trainer.data.sample import Sample
 from trainer.data.spellings import check_messages, respell
@@ -40,6 +40,8 @@ def convert(row: dict[str, Any], layout: Layout, table: bool, legacy: bool = Fal
         lists = {field: parse_json(cell) for field, cell in fields.items() if table and _MESSAGES_AS_TEXT.match(cell)}
         return _content(fields | lists, row, layout)
     if layout.shape not in ("text", "tokens"):
+        # NaN is how pandas writes an empty cell.
+        fields = {field: value for field, value in fields.items() if value == value or field not in OPTIONAL}
         fields = respell(fields, layout, table)
         check_messages(fields)
     content = _content(dict(fields), row, layout)

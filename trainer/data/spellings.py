@@ -22,10 +22,15 @@ _OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 _FLAGS = dict.fromkeys(("on", "true", "yes", "1", "enabled"), True)
 _FLAGS |= dict.fromkeys(("off", "false", "no", "0", "disabled", "none"), False)
+_EFFORTS = ("minimal", "low", "medium", "high")
+_NOT_THOUGHT = "which is an effort and not a thought; put it in chat_template_kwargs"
 _SAID = ("content", "value", *REASONING_FIELDS)
 _MENTION = re.compile(r"""[\w:,] +</think>|</think> +\S|[`'"*(\[]</think>[`'"*)\]]""")
 _SPEAKER = r"(?:### ?)?(Human|User|Assistant):"
-_TEMPLATED = re.compile(r"\s*(<[|\w][^<>\s]*>|\[INST\]).*([>\n]\W?(assistant|model)(\W\S*)?|\[/INST\])\s*", re.I | re.S)
+# A special token at the start, and one that opens an answer near the end. Other tags, as of HTML, are text.
+_TEMPLATED = re.compile(
+    r"\s*(<[|\uff5c][^<>\s]*>|<(s|bos|start_of_turn)>|\[INST\]).*([>|\uff5c](assistant|model)\b|\[/INST\])", re.I | re.S
+)
 
 
 def respell(fields: Fields, layout: Layout, table: bool) -> Fields:
@@ -160,7 +165,7 @@ def _transcripts(fields: Fields) -> Fields:
     found: Fields = {}
     if "messages" in fields or not isinstance(prompt, str):
         return {}
-    if _TEMPLATED.fullmatch(prompt[:100] + prompt[100:][-100:]):
+    if _TEMPLATED.match(prompt[:100] + prompt[100:][-100:]):
         raise BadRow("the prompt is in a chat template already, and would get a second one; give it as messages")
     if (turns := _turns(prompt)) and turns[-1] == {"role": "assistant", "content": ""}:
         found["prompt"] = turns[:-1]
@@ -187,11 +192,9 @@ def _turns(text: str) -> list[dict[str, str]]:
 
 def _reasoning_flag(fields: Fields, layout: Layout) -> None:
     word = _word(fields.get("reasoning"))
-    if word in ("minimal", "low", "medium", "high"):
+    if word in _EFFORTS:
         name = layout.columns["reasoning"]
-        raise Unread(
-            f"'{name}' is '{word}', which is an effort and not a thought; put it in chat_template_kwargs", name
-        )
+        raise Unread(f"'{name}' is '{word}', {_NOT_THOUGHT}", name)
     if word in _FLAGS:
         del fields["reasoning"]
         if isinstance(args := fields.get("template_args") or {}, dict):
@@ -207,6 +210,9 @@ def _message(message: Any, layout: Layout) -> Any:
     if not isinstance(message, dict) or len(message) <= 2:
         return message
     kept = _without(message, "message", layout)
+    for key, value in kept.items():
+        if plain(key) in REASONING_FIELDS and _word(value) in _EFFORTS:
+            raise Unread(f"a message's `{key}` is '{value}', {_NOT_THOUGHT}", f"message.{key}")
     return {
         key: value for key, value in kept.items() if not (plain(key) in REASONING_FIELDS and _word(value) in _FLAGS)
     }

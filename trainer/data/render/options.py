@@ -45,7 +45,7 @@ def thinking_mode(chat: Chat, index: int, forced: bool | None) -> bool:
     reasons = bool(chat.messages[index].reasoning)
     if reasons and forced is False:
         raise BadRow(
-            f"message {index + 1} has reasoning, but data.thinking or a template argument turns "
-            "thinking off; use data.thinking=auto, or remove the reasoning"
+            f"message {index + 1} has reasoning, but data.thinking, a template argument or the row's flag turns "
+            "thinking off; correct that one, as with data.thinking=auto, or remove the reasoning"
         )
     return reasons or bool(forced)
