@@ -193,6 +193,8 @@ STRAY = 'prompt\tcompletion\nOpen\t"To be\nSecond\ttwo\nLong?\t5"\nLast\tok\n'
 def test_a_stray_quote_swallows_no_rows(load, write):
     with pytest.raises(UserError, match=r"a\.tsv:2: a cell opens a quote"):
         load(write(STRAY, "a.tsv"))
+    with pytest.raises(UserError, match="a cell opens a quote"):
+        load(write("system\t" + STRAY.replace("\n", "\n\t").removesuffix("\t"), "a.tsv"))
     assert len(load(write(STRAY.replace('"To be', '"""To be"'), "a.tsv")).train) == 4
 
 

@@ -244,7 +244,7 @@ def _find_header(lines: list[str], delimiters: str, is_header: IsHeader) -> tupl
 def _hides_rows(cells: list[str]) -> bool:
     """Whether each line of a quoted cell is a whole row. Many programs write tabs between cells and quote nothing."""
     lines = [line for line in "\t".join(cells).split("\n") if line]
-    indented = any(line.startswith("\t") for line in lines[1:])  # as code is
+    indented = any(re.fullmatch(r"\t+[^\t]*", line) for line in lines[1:])  # as code is
     return len(lines) > 1 and not indented and all(line.count("\t") == len(cells) - 1 > 0 for line in lines)
 
 
