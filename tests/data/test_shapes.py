@@ -189,9 +189,11 @@ def test_only_some_rows_need_a_mapped_optional_column(load):
 
 
 def test_the_models_context_bounds_text_and_is_reported_for_chats(load, tiny_model):
-    short = tiny_model("llama_dynamic")
-    assert load([{"text": "word " * 20}], model=short).summary["longest"] == 16
-    assert any("model's context of 16 tokens" in line for line in load([ONE], model=short).describe())
+    short, rows = tiny_model("llama_dynamic"), [{"text": "word " * 20}]  # 16 positions, scaled by 2
+    assert load(rows, model=short).summary["longest"] == 32
+    assert load(rows, model=short, legacy_reading=True).summary["longest"] == 16
+    lines = load([{"prompt": "word " * 20, "completion": "A"}], model=short).describe()
+    assert any("model's context of 32 tokens" in line for line in lines)
 
 
 def test_unused_columns_are_reported(load):

@@ -15,6 +15,7 @@ from trainer.data.render import Renderer, RenderOptions
 from trainer.data.store import Block, write_store
 from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.data.workers import map_on_cores
+from trainer.model_config import read_model_config
 
 CHUNK_ROWS = 500
 CHUNK_CHARACTERS = 1 << 19
@@ -31,6 +32,9 @@ class Builder:
         overrides: dict[str, Any] | None = None,
     ) -> None:
         self.facts = model_facts(model, overrides)
+        if options["legacy_reading"]:  # rotary scaling did not stretch the length that text is split at
+            config = read_model_config(model, overrides).get_text_config()
+            self.facts = self.facts._replace(context=getattr(config, "max_position_embeddings", None))
         tokenizer = load_tokenizer(model, add_tokens)
         self.special_ids = sorted(tokenizer.get_added_vocab().values())
         self.renderer = Renderer(tokenizer, RenderOptions(**options), self.facts.eos_ids)
