@@ -52,6 +52,7 @@ class Learner(learner.Learner):
         super().__init__(config, world, workload, model)
         self._id = self.world.gather(self._id)[0]
         self._timing.clear()
+        self._serving = start.serving if start else None  # the template and stop tokens follow the weights
         if start:
             start.load(self.engine)
 
@@ -65,21 +66,21 @@ class Learner(learner.Learner):
 
     def save_state(self, path: str | Path) -> None:
         """Write weights, optimizer and random state to a new folder."""
-        save_state(self, Path(path), base=self._base)
+        save_state(self, Path(path), self._serving, self._base)
 
     def load_state(self, path: str | Path, optimizer: bool = True) -> None:
         """Read a checkpoint, or a run's newest, from any engine and rank count."""
         with agreeing(self.world, "load_state"):
             if self._has_gradient:
                 raise UserError("A gradient of the current weights is waiting. Call optim_step before load_state.")
-        load_state(self, Path(path), optimizer, self._base)
+        self._serving = load_state(self, Path(path), optimizer, self._base).serving or self._serving
 
     def export(self, path: str | Path, merge: bool = False) -> None:
         """Write a PEFT adapter, or a whole model."""
         agree(self.world, "export", merge=merge)
         out = Path(path).expanduser().absolute()
         state = out.with_name(f".{out.name}.state-{self._id}")
-        stage = Stage(self, self._base, None)
+        stage = Stage(self, self._base, self._serving)
         stage.capture(state, {}, moments=False)
         writers = self.world.aside()
         with exporting(writers, out, self.config.parallel.timeout_minutes):

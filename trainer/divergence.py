@@ -50,7 +50,7 @@ class Divergence:
 
     def _cause(self, records: Sequence[Record], broken: str | None) -> str:
         config, updates = self._learner.config, self._learner.engine.optimizer.steps
-        if place := _in_base(config, records):
+        if place := _in_base(config, records, broken):
             return f"The base model {config.model_path} holds NaN or infinite values, in {place}. Get a sound copy."
         if broken and not updates and config.train.init_from:
             return f"train.init_from={config.train.init_from} holds NaN or infinite values, in {broken}."
@@ -69,13 +69,13 @@ class Divergence:
         return next(filter(None, self._learner.world.gather(ours)), None)
 
 
-def _in_base(config: Config, records: Sequence[Record]) -> str | None:
-    """Where the decoder's stored weights are not finite. Untied input embeddings count only where they are used."""
+def _in_base(config: Config, records: Sequence[Record], broken: str | None) -> str | None:
+    """Where the stored weights are not finite. Untied input embeddings count only where used, unless `broken`."""
     folder = model_folder(config)
     lm = build_skeleton(read_text_config(folder, config.model.overrides), torch.bfloat16)
     base, tokens = BaseWeights(folder, lm), [sample.tokens for record in records for sample in record.samples]
     for name, weight in lm.named_parameters():
-        if weight is lm.get_input_embeddings().weight and not is_tied(lm):
+        if weight is lm.get_input_embeddings().weight and not is_tied(lm) and name != broken:
             for row in np.unique(np.concatenate(tokens)).tolist():
                 if not base.read(name, row * weight.shape[1], (row + 1) * weight.shape[1]).isfinite().all():
                     return f"row {row} of {name}"

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.export_keys import TEXT_ONLY
+from trainer.checkpoint.export_keys import export_root
 from trainer.checkpoint.folder import FINAL
 from trainer.checkpoint.inheritance import read_heritage, record_of, with_heritage
 from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.peft_adapter import SETTINGS
-from trainer.checkpoint.records import FINISHED, export_record, open_export
+from trainer.checkpoint.records import FINISHED, export_record
 from trainer.checkpoint.reference_model import IN_EXPORT, IN_RUN, find_reference_model, has_reference_model
 from trainer.checkpoint.start import Start
-from trainer.checkpoint.store import MANIFEST, find_checkpoint
+from trainer.checkpoint.store import MANIFEST, open_checkpoint
 from trainer.config import Config
 from trainer.config.compose import INHERITABLE, validate
 from trainer.config.schema import AdapterConfig
@@ -24,7 +24,7 @@ from trainer.data import Corpus, load_corpus
 from trainer.distributed import Job
 from trainer.divergence import Divergence
 from trainer.errors import UserError
-from trainer.hub import SMALL_FILES, model_folder, start_folder
+from trainer.hub import model_folder, start_folder
 from trainer.learner import Learner
 from trainer.metrics import RunInfo
 from trainer.metrics.entries import eval_entry
@@ -43,6 +43,7 @@ class Trained(NamedTuple):
     """What scoring takes from the source of the weights."""
 
     data: dict[str, Any]  # the `data.*` keys that it was trained with
+    objective: dict[str, Any] | None = None
     reference: Path | None = None  # the weights that DPO compares it with, unless those are the base's
 
 
@@ -51,12 +52,14 @@ def score(config: Config, job: Job, overrides: Sequence[str] = ()) -> dict[str, 
     config = config.model_copy(deep=True)
     trained = _settle(config)
     _follow_data(config, trained.data, overrides)
+    if trained.objective and trained.objective["name"] == config.objective.name:
+        config.objective = validate({"objective": trained.objective | _given(config, "objective", overrides)}).objective
     config = with_heritage(config, read_heritage(config))
     corpus = _corpus(config)
     base = BaseModel.of(config, job)
     model = open_model(config, Path(base.folder))
     start = Start(config, base, *model) if config.train.init_from else None
-    reference = Start(_starting_from(config, trained.reference), base, *model) if trained.reference else None
+    reference = Start(config, base, *model, trained.reference) if trained.reference else None
     half = int(corpus.eval.column("tokens").sum()) // 2  # a forward pass is half of training's work
     workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=half, trains=False)
     learner = Learner(config, job.connect(), workload, model)
@@ -104,11 +107,10 @@ def _settle(config: Config) -> Trained:
             raise UserError("objective=dpo compares a tuned model with its base. Give a run or an adapter to score.")
         # The smallest new adapter. It changes nothing, and spares the base its fp32 copy and gradients.
         config.adapter = AdapterConfig(**_quantization(config), rank=1, embeddings="none")
-        record = open_export(model_folder(config), config.cache_dir, [*SMALL_FILES, "*.safetensors"])
-        return Trained(record.get("data", {}))
+        return Trained(export_record(model_folder(config, weights=False)).get("data", {}))
     folder = start_folder(config)
     if (folder / SETTINGS).exists():
-        return _follow_adapter(config, folder.parent if folder.name == TEXT_ONLY else folder)
+        return _follow_adapter(config, export_root(folder))
     return Trained({}) if (folder / "config.json").exists() else _follow_checkpoint(config, folder)
 
 
@@ -128,20 +130,22 @@ def _quantization(config: Config) -> dict[str, Any]:
 
 
 def _follow_checkpoint(config: Config, folder: Path) -> Trained:
-    checkpoint = find_checkpoint(folder, use=None)
+    checkpoint = open_checkpoint(folder)
     theirs, own_data = checkpoint.config, config.data.path is None and config.data.eval_path is None
     config.train.init_from, config.adapter = str(checkpoint.path), AdapterConfig()
     config.model.path = config.model.path or str(checkpoint.base_folder())
     if own_data:
-        config.objective = theirs.objective
+        config.objective.name = theirs.objective.name
     reference = _reference(config, checkpoint.path.parent, checkpoint.contents.get("run"))
-    return Trained(theirs.data.model_dump(include=None if own_data else RENDERING), reference)
+    return Trained(
+        theirs.data.model_dump(include=None if own_data else RENDERING), theirs.objective.model_dump(), reference
+    )
 
 
 def _follow_adapter(config: Config, folder: Path) -> Trained:
     config.adapter = AdapterConfig(**_quantization(config))
     record, reference = export_record(folder), None
-    if config.objective.name == "dpo" and record.get("reference"):
+    if config.objective.name == "dpo" and record.get("reference", (folder / IN_EXPORT).exists()):
         if not (reference := folder / IN_EXPORT).exists():
             raise UserError(
                 f"{folder} lacks the adapter that its DPO run began with, which is its reference. "
@@ -149,7 +153,7 @@ def _follow_adapter(config: Config, folder: Path) -> Trained:
             )
     elif record and "reference" not in record:  # an export of version 0.1.0, of which only its run's folder knows
         reference = _reference(config, folder.parent, record_of(folder.parent))
-    return Trained(record.get("data", {}), reference)
+    return Trained(record.get("data", {}), record.get("objective"), reference)
 
 
 def _reference(config: Config, run_dir: Path, run: dict[str, Any] | None) -> Path | None:
@@ -163,15 +167,16 @@ def _reference(config: Config, run_dir: Path, run: dict[str, Any] | None) -> Pat
     )
 
 
-def _starting_from(config: Config, folder: Path) -> Config:
-    config = config.model_copy(deep=True)
-    config.train.init_from = str(folder)
-    return config
-
-
 def _follow_data(config: Config, trained: dict[str, Any], overrides: Sequence[str]) -> None:
     """Take the `data.*` keys that the command leaves alone."""
-    named = {match[1] for word in overrides if (match := re.match(r"\+*data\.(\w+)=", word))}
-    named |= config.data.model_fields_set & set(INHERITABLE["data"])
-    given = config.data.model_dump(exclude_defaults=True) | config.data.model_dump(include=named)
+    given = _given(config, "data", overrides) | config.data.model_dump(
+        include={*INHERITABLE["data"]}, exclude_unset=True
+    )
     config.data = validate({"data": {key: trained[key] for key in trained.keys() - INHERITED} | given}).data
+
+
+def _given(config: Config, section: str, overrides: Sequence[str]) -> dict[str, Any]:
+    """A section's keys that the command names, or that differ from their defaults."""
+    named = {match[1] for word in overrides if (match := re.match(rf"\+*{section}\.(\w+)=", word))}
+    values: dict[str, Any] = getattr(config, section).model_dump(exclude_defaults=True)
+    return values | getattr(config, section).model_dump(include=named)

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.folder import RunFolder
 from trainer.checkpoint.inheritance import run_heritage, with_heritage
-from trainer.checkpoint.reference_model import has_reference_model, keep_reference_model
+from trainer.checkpoint.reference_model import has_reference_model, keep_reference_model, kept_reference_model
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.start import Start
 from trainer.checkpoint.state import Stage
@@ -77,16 +77,18 @@ def _build_learner(config: Config, job: Job, folder: RunFolder, base: BaseModel,
         config.adapter = trained
     else:
         settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids, corpus.train)
-    model, start = open_model(config, Path(base.folder)), None
+    model, start, kept = open_model(config, Path(base.folder), resuming=bool(trained)), None, None
     if config.train.init_from and folder.needs_start(corpus, steps):
-        start = Start(config, base, *model)
-        folder.check_start(start.identities)
+        kept = kept_reference_model(folder.path, folder.about) if trained else None
+        start = Start(config, base, *model, kept)
+        if not kept:
+            folder.check_start(start.identities)
     learner = Learner(config, job.connect(), workload(corpus, steps), model)
     log.info("\n".join(corpus.describe() + learner.describe()))
     stage = Stage(learner, base, corpus.serving)
     if start:
         start.load(learner.engine)
-        if has_reference_model(folder.about):
+        if has_reference_model(folder.about) and not kept:
             keep_reference_model(stage, folder.path, folder.about["start"])
     return stage
 

@@ -13,6 +13,7 @@ Values = dict[str, Any]
 ROPE_SPELLINGS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
 UNSCALED_ROPE = {"rope_type", "rope_theta", "partial_rotary_factor"}
 YARN_EXTRAS = {"mscale", "mscale_all_dim", "truncate"}  # which Transformers reads, but `RopeParameters` omits
+LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 FIXED = ("model_type", "transformers_weights", "configuration_files", "quantization_config", "dtype", "torch_dtype")
 
 
@@ -43,6 +44,14 @@ def read_model_config(folder: Path, overrides: Values | None = None) -> Any:
 def overridden_json(folder: Path, overrides: Values) -> Values:
     """The content of a config.json that Transformers reads as `read_model_config` does."""
     return _apply(overrides, folder, read_model_config(folder))
+
+
+def joined_overrides(first: Values, then: Values) -> Values:
+    """`then` on top of `first`, key by key. A new type of rotary scaling replaces the old one's parameters."""
+    if first.get("rope_type") not in (None, then.get("rope_type", first.get("rope_type"))):
+        first = {key: value for key, value in first.items() if key in UNSCALED_ROPE}
+    nested = [key for key in then if isinstance(then[key], dict) and isinstance(first.get(key), dict)]
+    return first | then | {key: joined_overrides(first[key], then[key]) for key in nested}
 
 
 def rope_tables(config: Any) -> list[Values]:
@@ -81,6 +90,10 @@ def _apply(overrides: Values, folder: Path, published: Any) -> Values:
     if rope_tables(decoder) and (rotary := {key: given.pop(key) for key in ROPE_SPELLINGS if key in given}):
         _write_rope(own, _changed_rope(decoder, rotary))
     known = decoder.to_dict()
+    count = next((given[key] for key in LAYER_COUNTS if key in given), None)
+    for key in (key for key in known if count and key.endswith(("layer_types", "_layers"))):
+        if isinstance(known[key], list) and len(known[key]) == decoder.num_hidden_layers:  # an entry for each layer
+            given.setdefault(key, known[key][:count])
     for key, value in given.items():
         if key in FIXED:
             raise UserError(f"model.overrides.{key} cannot be changed: it describes the checkpoint. Leave it out.")

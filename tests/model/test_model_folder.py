@@ -4,12 +4,14 @@ import contextlib
 import json
 import shlex
 import shutil
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from safetensors.torch import save_file
 
+import trainer.cli.train
 from tests import plain, published, tiny
 from tests.export import kit
 from trainer import hub
@@ -17,6 +19,7 @@ from trainer.checkpoint.export import export
 from trainer.config import load_config
 from trainer.errors import UserError
 from trainer.model.build import open_model
+from trainer.model.weights import BaseWeights
 
 
 @pytest.fixture
@@ -24,9 +27,9 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model("llama"), tmp_path / "model")
 
 
-def opened(folder, *overrides, **options):
+def opened(folder, *overrides):
     config = load_config([f"model.path={folder}", *overrides])
-    return open_model(config, hub.model_folder(config), **options)
+    return open_model(config, hub.model_folder(config))
 
 
 def take_weights(folder):
@@ -96,12 +99,27 @@ def test_weights_that_the_config_has_no_place_for_are_refused(tmp_path):
     edit_config(folder, attention_bias=False)
     with pytest.raises(UserError, match=r"8 weights .* model\.layers\.0\.self_attn\.k_proj\.bias"):
         opened(folder)
-    opened(folder, resuming=True)
     edit_config(folder, attention_bias=True, num_hidden_layers=1)
     with pytest.raises(UserError, match="only the first layers") as caught:
         opened(folder)
     scorer, _ = opened(folder, str(caught.value).split()[-1].rstrip("."))
     assert len(scorer.runner.blocks) == 1
+
+
+def test_a_run_that_began_on_such_weights_goes_on(folder, tmp_path, capsys):
+    edit_config(folder, num_hidden_layers=1)
+    data = f"data.path={kit.write_chats(tmp_path / 'chats.jsonl', 4)}"
+    job = [f"model.path={folder}", data, f"run.dir={tmp_path / 'run'}"]
+    with mock.patch.object(BaseWeights, "refuse_unused"):  # as in version 0.1.0
+        kit.run_command(trainer.cli.train, tmp_path, *job)
+    kit.run_command(trainer.cli.train, tmp_path, *job, "train.epochs=2", "train.extend=true")
+    assert kit.read_json(tmp_path / "run/finished.json")["step"] == 2
+    assert kit.evaluate(capsys, tmp_path, tmp_path / "run", data)["eval_loss"] > 0
+
+
+def test_a_dropout_that_is_no_probability_is_refused(folder):
+    with pytest.raises(UserError, match="attention_dropout=2"):
+        opened(folder, "model.overrides.attention_dropout=2")
 
 
 def test_buffers_that_old_versions_saved_are_no_weights(folder):

@@ -45,12 +45,14 @@ KINDS = {
     "starting weights": ("sft/final/adapter_*", "sft/final"),
     "final weights": ("run/final/**/*.safetensors", "final"),
     "final's other files": ("run/final/*.j*", "final"),
+    "final's settings": ("run/final/export.json run/final/chat_template.jinja", "final"),
+    "merged model": ("run/merged/model.safetensors run/merged/tokenizer.json", "merged|tokenizer"),
     "finished.json": ("run/finished.json", "finished.json"),
     "settings and logs": ("run/config.yaml run/train*.json", None),
 }
 BASE = ["base weights", "base config", "tokenizer"]
 CHECKPOINT = ["checkpoint tensors", "checkpoint records"]
-FINAL = ["final weights", "final's other files"]
+FINAL = ["final weights", "final's other files", "final's settings"]
 
 
 def train(settings):
@@ -76,6 +78,11 @@ def merge():
     return files_in("merged")
 
 
+def train_on_merged():
+    train(f"{SFT} model.path=run/merged run.dir=next")
+    return kit.history(Path("next"))
+
+
 def score(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         run_command(trainer.cli.eval, Path("cache").absolute(), "compile=off", *arguments)
@@ -92,11 +99,12 @@ def score_final():
 
 # command -> the steps that the run has taken of its 3, and the kinds of file that the command reads
 COMMANDS = {
-    resume: (2, [kind for kind in KINDS if kind not in [*FINAL, "finished.json"]]),
+    resume: (2, [kind for kind in KINDS if kind not in [*FINAL, "merged model", "finished.json"]]),
     train_again: (3, [*FINAL, "finished.json", "checkpoint records", "settings and logs"]),
     merge: (3, [*BASE, *CHECKPOINT, "finished.json"]),
     score_run: (3, ["base weights", *CHECKPOINT, "reference model"]),
-    score_final: (3, ["base weights", "final weights"]),
+    score_final: (3, ["base weights", "final weights", "final's settings"]),
+    train_on_merged: (3, ["merged model"]),
 }
 
 
@@ -130,6 +138,7 @@ def stage(tmp_path_factory):
             train(DPO)
         shutil.copytree(work, kept / "2")
         train(DPO)
+        trainer.cli.export.main(["run", "run/merged", "--merge"])
         shutil.copytree(work, kept / "3")
         stage.sound = {}
         for command, (step, _) in COMMANDS.items():

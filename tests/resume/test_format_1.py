@@ -76,3 +76,7 @@ def test_another_base_is_refused_by_the_sample_that_it_holds():
         train("sft", *LONGER)
     with pytest.raises(UserError, match="not the one that was trained on"):
         export(find_checkpoint("sft"), Path("merged"), merge=True)
+
+
+def test_its_rows_are_read_as_they_were():
+    assert find_checkpoint("sft").config.data.legacy_reading

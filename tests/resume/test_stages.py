@@ -14,7 +14,8 @@ from tests.data.helpers import jsonl
 from tests.export.kit import evaluate, read_json, run_command
 from tests.resume import kit
 from trainer.api import Learner
-from trainer.checkpoint.inheritance import preview
+from trainer.checkpoint.export import export
+from trainer.checkpoint.inheritance import preview, read_heritage
 from trainer.checkpoint.store import find_checkpoint
 from trainer.config import load_config
 from trainer.data import load_corpus
@@ -58,7 +59,8 @@ def second(folder, first, tmp_path):
         source = shutil.copytree(first, tmp_path / "sft") / part
 
         def command(*more):
-            return train(folder, tmp_path / "dpo", "pairs.jsonl", "objective=dpo", f"train.init_from={source}", *more)
+            dpo = ["objective=dpo", "objective.beta=0.3", f"train.init_from={source}"]
+            return train(folder, tmp_path / "dpo", "pairs.jsonl", *dpo, *more)
 
         start, last = command()
         assert start == pytest.approx(math.log(2), abs=1e-6) and last < start - 0.01
@@ -131,6 +133,8 @@ def test_dpo_is_scored_against_its_start_wherever_it_goes(second, folder, capsys
     (tmp_path / "sft").rename(tmp_path / "away")
     assert_last(run)
     assert_last(shutil.move(run / "final", tmp_path / "shipped"), *pairs)
+    (tmp_path / "shipped/export.json").unlink()
+    assert_last(tmp_path / "shipped", *pairs, "objective.beta=0.3")
     shutil.rmtree(run / "reference-model")
     with pytest.raises(UserError, match="Put either back"):
         evaluate(capsys, folder, run)
@@ -169,7 +173,72 @@ def test_a_cut_result_is_exported_again(second, folder, capsys, name):
         command()
 
 
-def test_the_api_inherits_too(first, folder):
-    learner = Learner(load_config([f"train.init_from={first}", "precision=fp32", f"cache.dir={folder}"]))
+def test_dpo_is_extended_from_its_own_copy_of_the_start(second, tmp_path):
+    run, _, _, command = second(".")
+    longer = "train.epochs=2", "train.extend=true"
+    twin = shutil.copytree(run, tmp_path / "twin")
+    shutil.rmtree(twin / "reference-model")
+    command(*longer, f"run.dir={twin}", f"train.init_from={tmp_path / 'sft/final'}")  # an export of the same weights
+    shutil.rmtree(tmp_path / "sft")
+    command(*longer)
+    assert kit.history(run) == kit.history(twin) and kit.history(run)[-1]["step"] == 4
+    with pytest.raises(UserError, match="is not a folder"):
+        command(*longer, f"train.init_from={tmp_path / 'typo'}")
+
+
+def test_edits_to_a_result_are_never_lost(second):
+    run, _, _, command = second(".")
+    (run / "final/README.md").write_text("Mine.")
+    command()
+    for number in (1, 2, 3):
+        (run / "final/generation_config.json").write_text(json.dumps({"top_k": number}))
+        command(*["train.epochs=2", "train.extend=true"] * (number == 3))
+    kept = [run / name for name in ("final.damaged", "final.damaged-1", "snapshot-2")]
+    assert [read_json(each / "generation_config.json")["top_k"] for each in kept] == [1, 2, 3]
+    assert (kept[0] / "README.md").read_text() == "Mine."
+
+
+def test_an_adapters_changed_scale_is_refused_until_its_checks_are_switched_off(first, folder, tmp_path):
+    adapter = shutil.copytree(first / "final", tmp_path / "adapter")
+    config = load_config([f"train.init_from={adapter}", f"cache.dir={folder}"])
+    (path := adapter / "adapter_config.json").write_text(json.dumps(read_json(path) | {"lora_alpha": 7}))
+    with pytest.raises(UserError, match=r"the scale or the tokens .* delete the line with `digest`"):
+        read_heritage(config)
+    lines = (adapter / "export.json").read_text().splitlines()
+    (adapter / "export.json").write_text("\n".join(line for line in lines if "digest" not in line))
+    assert read_heritage(config)["adapter"]["alpha"] == pytest.approx(7)
+
+
+def test_overrides_follow_an_adapter_and_a_shortened_model(folder, tiny_model, tmp_path):
+    rope = "model.overrides.rope_parameters"
+    changes = [f"{rope}={{rope_type:yarn,factor:4}}", "model.overrides.num_hidden_layers=1"]
+    losses = train(folder, tmp_path / "run", "chats.jsonl", f"model.path={tiny_model('qwen3')}", *changes)
+    source = [f"train.init_from={tmp_path / 'run/final'}", f"cache.dir={folder}"]
+    for given, expected in [
+        ("factor=8", {"rope_type": "yarn", "factor": 8}),
+        ("rope_theta=500", {"rope_type": "yarn", "factor": 4, "rope_theta": 500}),
+        ("rope_type=default", {"rope_type": "default"}),
+    ]:
+        assert preview(load_config([*source, f"{rope}.{given}"])).model.overrides["rope_parameters"] == expected
+    export(find_checkpoint(tmp_path / "run"), tmp_path / "merged", merge=True)
+    start, _ = train(folder, tmp_path / "next", "chats.jsonl", f"model.path={tmp_path / 'merged'}")
+    assert start == pytest.approx(losses[-1], rel=2e-3)
+    (tmp_path / "run/final/export.json").unlink()
+    with pytest.raises(UserError, match=r"base_config\.json"):
+        read_heritage(load_config(source))
+
+
+def test_a_stage_is_named_after_its_source():
+    assert load_config(["train.init_from=outputs/sft/final", "objective=dpo"]).run_name == "sft-dpo"
+
+
+@pytest.mark.parametrize("part", [".", "final"])
+def test_the_api_inherits_too(first, folder, tmp_path, part):
+    learner = Learner(load_config([f"train.init_from={first / part}", "precision=fp32", f"cache.dir={folder}"]))
     trained = {name: values for (_, name), values in kit.tensors(first, ["weights"]).items()}
     torch.testing.assert_close({k: v.flatten() for k, v in plain.weights(learner).items()}, trained, rtol=0, atol=0)
+    learner.export(tmp_path / "adapter")
+    learner.save_state(tmp_path / "state")
+    for name in ("chat_template.jinja", "generation_config.json"):
+        assert (tmp_path / "adapter" / name).read_bytes() == (first / "final" / name).read_bytes()
+    assert find_checkpoint(tmp_path / "state").serving.template.startswith("Rules.")

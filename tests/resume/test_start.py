@@ -71,7 +71,9 @@ def assert_same_model(learner, expected):
         ("llama_tied", {"trainable_token_indices": [257, 3]}),
     ],
 )
-def test_a_peft_adapter_is_continued_exactly_as_it_is_and_with_the_suggested_overrides(tiny_model, tmp_path, name, options):
+def test_a_peft_adapter_is_continued_exactly_as_it_is_and_with_the_suggested_overrides(
+    tiny_model, tmp_path, name, options
+):
     model = tiny_model(name)
     expected = save_peft(plain.load(model), tmp_path, **options)
     assert_same_model(started(model, tmp_path), expected)
@@ -104,7 +106,10 @@ def test_an_adapter_that_cannot_be_continued(tiny_model, tmp_path, name, options
         start(tiny_model(name), tmp_path)
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"r": 0}', json.dumps({"peft_type": "IA3"})])
+@pytest.mark.parametrize(
+    "text",
+    ["", "[]", '{"r": 0}', json.dumps({"peft_type": "IA3"}), '{"r": 1, "lora_alpha": 1, "trainable_token_indices": 5}'],
+)
 def test_an_unusable_adapter_config(tiny_model, tmp_path, text):
     (tmp_path / "adapter_config.json").write_text(text)
     with pytest.raises(UserError, match=r"adapter_config\.json|IA3"):

@@ -8,7 +8,7 @@ from tests import plain, tiny
 from tests.export import kit
 from trainer.checkpoint.export import export
 from trainer.checkpoint.state import save_state
-from trainer.checkpoint.store import Checkpoint
+from trainer.checkpoint.store import Checkpoint, open_checkpoint
 from trainer.errors import UserError
 
 
@@ -43,6 +43,19 @@ def test_nan_in_the_base_is_named(train, tiny_model, tmp_path, overrides, what):
     name = "model.layers.1.mlp.up_proj.weight"
     message = train(with_nan(tiny_model("llama"), tmp_path / "base", name, 5), *overrides)
     assert what in message and name in message and "optim.lr" not in message
+
+
+def test_a_checkpoint_of_skipped_steps_is_not_exported(train, tiny_model, tmp_path):
+    train(with_nan(tiny_model("llama"), tmp_path / "base", "lm_head.weight", 5), "checkpoint.every_steps=1")
+    with pytest.raises(UserError, match="is untrained"):
+        export(open_checkpoint(tmp_path / "run"), tmp_path / "out")
+
+
+def test_a_full_fine_tune_survives_nan_in_an_unused_embedding(tiny_model, tmp_path):
+    base = with_nan(tiny_model("llama"), tmp_path / "base", "model.embed_tokens.weight", 270)
+    job = [f"model.path={base}", f"data.path={kit.write_chats(tmp_path / 'chats.jsonl', 4)}", "adapter=none"]
+    kit.run_command(trainer.cli.train, tmp_path, *job, f"run.dir={tmp_path / 'run'}")
+    assert all(weight.isfinite().all() for weight in plain.load(tmp_path / "run/final").parameters())
 
 
 def test_eval_fails_and_names_the_embedding_row(tiny_model, tmp_path, capsys):

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Self
 
 from trainer.cache import digest
-from trainer.checkpoint.model_digests import Ranks, model_digests, sampled_identity
-from trainer.checkpoint.model_digests import sample_tensors as sample_tensors
+from trainer.checkpoint.model_digests import CONFIGS, Ranks, model_digests, sampled_identity
+from trainer.checkpoint.records import damaged_export, export_check
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.hub import model_folder, model_repo
@@ -27,6 +27,9 @@ class BaseModel:
         """Downloads the weights if they are missing. Collective if given the `ranks`, which divide the reading."""
         folder, repo = model_folder(config), model_repo(config)
         parts = model_digests(folder, config.cache_dir, ranks)
+        written = export_check(folder, "model") or {}
+        if odd := [part for part in written if part not in CONFIGS and written[part] != parts.get(part)]:
+            raise damaged_export(folder, f"{odd[0]} does not match its checksum")
         return cls(digest(parts), str(folder), repo.id if repo else None, repo.commit() if repo else None, parts)
 
     def changes_in(self, other: "BaseModel") -> str | None:

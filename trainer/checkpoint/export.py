@@ -16,14 +16,16 @@ from trainer.checkpoint.card import Kind, model_card
 from trainer.checkpoint.export_adapter import write_adapter
 from trainer.checkpoint.export_files import write_small_files
 from trainer.checkpoint.export_model import write_model
-from trainer.checkpoint.records import export_damage, export_record, write_export_record
+from trainer.checkpoint.model_digests import model_digests
+from trainer.checkpoint.peft_adapter import PeftSettings
+from trainer.checkpoint.records import CARD, export_damage, export_record, write_export_record
 from trainer.checkpoint.reference_model import has_reference_model, write_reference_adapter
 from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, remove, sync
 from trainer.errors import UserError
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import BaseWeights
 
-RENDERING = {"renderer", "date", "add_tokens", "thinking", "train_on"}  # the `data.*` keys that its record holds
+RECORDED_DATA = {"renderer", "date", "add_tokens", "thinking", "train_on"}
 
 
 def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: Path | None = None) -> None:
@@ -33,26 +35,43 @@ def export(checkpoint: Checkpoint, out: Path, merge: bool = False, base_folder: 
     """
     out, kind = Path(out).expanduser().resolve(), kind_of(checkpoint, merge)
     weights = sorted(item for item in checkpoint.contents["checksums"].items() if item[0].startswith(f"{WEIGHTS}/"))
-    record: dict[str, Any] = {"kind": kind, "step": checkpoint.step, "weights": digest(checkpoint.base.identity, weights)}
+    record = {"kind": kind, "step": checkpoint.step, "weights": digest(checkpoint.base.identity, weights)}
     if _holds(out, record):
         return
+    run = checkpoint.contents.get("run")
+    if run and checkpoint.step and not checkpoint.contents["optimizer_steps"]:
+        raise UserError(f"{checkpoint.path} is untrained: every step up to it was skipped, as no gradient was finite.")
     folder = checkpoint.base_folder(base_folder)
-    checkpoint, config = _Finite(checkpoint.path), checkpoint.config
-    overrides, reference = config.model.overrides, has_reference_model(checkpoint.contents.get("run"))
-    record |= {"data": config.data.model_dump(include=RENDERING), "overrides": overrides}
-    record |= {"qlora": config.adapter.name == "qlora", "reference": reference}
+    checkpoint, config = _Finite(checkpoint), checkpoint.config
+    overrides, adapter = config.model.overrides, config.adapter
     base = BaseWeights(folder, build_skeleton(read_text_config(folder, overrides), torch.float32))
     with _drafting(out, checkpoint) as draft:
         write_small_files(folder, draft, checkpoint.serving, config.data.add_tokens, kind == "adapter", overrides)
-        (draft / "README.md").write_bytes(model_card(checkpoint, kind, base).encode())
-        (write_adapter if kind == "adapter" else write_model)(checkpoint, base, draft)
-        if reference and kind == "adapter":
-            write_reference_adapter(checkpoint, base, draft)
-        write_export_record(draft, record)
+        (draft / CARD).write_bytes(model_card(checkpoint, kind, base).encode())
+        if kind == "adapter":
+            write_adapter(checkpoint, base, draft)
+            if has_reference_model(run):
+                write_reference_adapter(checkpoint, base, draft)
+            checks = {"base": checkpoint.base.parts, "adapter": PeftSettings(draft).arithmetic}
+        else:
+            write_model(checkpoint, base, draft)
+            checks = {"model": model_digests(draft, None)}
+        settings = {
+            "checkpoint": checkpoint.identity,
+            "data": config.data.model_dump(include=RECORDED_DATA),
+            "overrides": overrides,
+            "adapter": {"reset_ids": adapter.reset_ids} | ({"name": "qlora"} if adapter.name == "qlora" else {}),
+            "objective": config.objective.model_dump(),
+            "reference": has_reference_model(run),
+        }
+        write_export_record(draft, record | settings, checks)
 
 
 class _Finite(Checkpoint):
     """Checks the weights as the export reads them, which spares it a pass of its own."""
+
+    def __init__(self, opened: Checkpoint) -> None:
+        vars(self).update(vars(opened))
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         values = super().read(name, start, stop)

@@ -5,15 +5,16 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import GenerationConfig
 
 from trainer.data import Serving
 from trainer.data.render.masked_defaults import mask_defaults
 from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.hub import INDEX, SMALL_FILES, TERMS, WEIGHTS_KEY
-from trainer.model_config import Values, overridden_json, read_model_config
+from trainer.model_config import Values, overridden_json, read_model_config, rejected_as
 
-GENERATION = "generation_config.json"
+GENERATION, TEMPLATE = "generation_config.json", "chat_template.jinja"
 BASE_CONFIG = "base_config.json"  # beside an adapter: the config that its base must be loaded with
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")  # which both configs hold
 
@@ -53,9 +54,19 @@ def write_small_files(
     _write_generation_config(base, folder, serving, overrides or {})
 
 
+def read_serving(folder: Path) -> Serving | None:
+    """What an adapter's folder says about prompting and stopping, if it has a template."""
+    if not (folder / TEMPLATE).exists():
+        return None
+    with rejected_as(f"Cannot read {TEMPLATE} and {GENERATION} in {folder}"):
+        config = json.loads((folder / GENERATION).read_bytes()) if (folder / GENERATION).exists() else {}
+        ids, strings = (np.ravel(config.get(key) or []).tolist() for key in ("eos_token_id", "stop_strings"))
+        return Serving((folder / TEMPLATE).read_bytes().decode("utf-8-sig"), ids, strings, thinking=None)
+
+
 def _write_template(folder: Path, template: str) -> None:
     """Older tokenizers and processors hold a template in their config, and some readers look only there."""
-    (folder / "chat_template.jinja").write_bytes(template.encode())
+    (folder / TEMPLATE).write_bytes(template.encode())
     for path in folder.glob("*_config.json"):
         if "chat_template" in (config := json.loads(path.read_bytes())):
             write_json(path, config | {"chat_template": template})

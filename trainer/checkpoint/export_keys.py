@@ -63,6 +63,11 @@ def adapter_keys(base: BaseWeights, name: str) -> list[str]:
     return [*(key for layout in naming.layouts for key in naming.keys(name, layout)), saved_by_peft]
 
 
+def export_root(folder: Path) -> Path:
+    """The export that an adapter's folder belongs to."""
+    return folder.parent if folder.name == TEXT_ONLY else folder
+
+
 def is_tied(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 

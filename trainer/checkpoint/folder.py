@@ -3,6 +3,7 @@
 import datetime
 import errno
 import fcntl
+import itertools
 import logging
 import os
 import socket
@@ -18,10 +19,10 @@ from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import LENGTH, Changes
 from trainer.checkpoint.inheritance import Heritage
 from trainer.checkpoint.paths import REFERENCE, checkpoint_path, checkpoint_paths
-from trainer.checkpoint.records import EDITABLE, FINISHED, export_damage, read_record, write_record
+from trainer.checkpoint.records import CARD, EDITABLE, FINISHED, export_damage, read_record, write_record
 from trainer.checkpoint.start import identities_of
 from trainer.checkpoint.state import restore
-from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, remove
+from trainer.checkpoint.store import DRAFTS, Checkpoint, Damaged, remove, stored_config
 from trainer.config import Config, dump_config
 from trainer.config.schema import AdapterConfig
 from trainer.data import Corpus, Steps
@@ -64,9 +65,9 @@ class RunFolder:
             self.about["start"] = past["start"]
             if past["base"]["repo"] == config.model.path:
                 config.model.revision = config.model.revision or past["base"]["commit"]
-            # A run keeps the tokens that it began with. One from before this key has no value for it.
-            config.data.legacy_reading = past["config"]["data"].get("legacy_reading", True)
-            self._changes = Changes(Config.model_validate(past["config"]), config)
+            before = stored_config(past["config"])
+            config.data.legacy_reading = before.data.legacy_reading  # a run keeps the tokens that it began with
+            self._changes = Changes(before, config)
             if forbidden := self._changes.forbidden():
                 self._refuse("other settings", forbidden)
         self.about["config"] = config.recorded()  # as it was asked for, before any `auto` is settled
@@ -133,8 +134,10 @@ class RunFolder:
     def check_start(self, identities: list[str] | None = None) -> None:
         """With no `identities`, those of `train.init_from` if it is still there: a run goes on without it."""
         if identities is None and self._past and self._config.train.init_from:
+            if self._changes.within("train.init_from"):
+                identities = identities_of(start_folder(self._config))
             with suppress(UserError):
-                identities = identities_of(start_folder(self._config, download=False))
+                identities = identities or identities_of(start_folder(self._config, download=False))
         if identities and not self._past:
             self.about["start"] = identities[0]
         elif identities and self._past["start"] not in identities:
@@ -155,7 +158,7 @@ class RunFolder:
                 log.info("Resuming from %s, at step %d of %d.", path, checkpoint.step, self.about["total_steps"])
                 break
             except Damaged as damage:
-                log.warning("%s Falling back to the one before it.", damage)
+                log.warning("%s Falling back to the one before it.", damage.reason)
                 damaged.append(path)
         if steps and len(damaged) == len(steps):
             raise self._all_damaged()
@@ -194,8 +197,8 @@ class RunFolder:
         except ValueError as error:
             if not paths:
                 raise UserError(f"{self.path / FINISHED} is damaged: {error}. Restore it, or {self._anew()}") from None
-        # With no checkpoint to export again, edits to an export's settings are no reason to refuse it.
-        damage = export_damage(self.final, () if paths else EDITABLE) if self.final.exists() else "it is gone"
+        # An edit to an export's settings looks like damage. With no checkpoint to export again, it is let pass.
+        damage = export_damage(self.final, [CARD] if paths else EDITABLE) if self.final.exists() else "it is gone"
         finished = past is not None and not damage
         if past and damage and not paths:
             raise UserError(
@@ -207,7 +210,7 @@ class RunFolder:
             try:
                 checkpoint = Checkpoint(path)
             except Damaged as error:
-                reasons.append(f"{error} ")
+                reasons.append(f"{error.reason} ")
             else:
                 past, adapter = past or self._record_in(checkpoint), checkpoint.config.adapter.model_dump()
                 break
@@ -252,9 +255,11 @@ class RunFolder:
         log.info("Extending the run: %s. The schedule now spans %d steps.", "; ".join(changes), total_steps)
 
     def _make_ready(self, damaged: list[Path]) -> None:
-        if damage := self._found["damage"]:
-            log.warning("%s is not as it was exported: %s. It is kept as %s.damaged.", self.final, damage, FINAL)
-        for path in damaged + [self.final] * bool(damage):
+        if damage := self._found["damage"] and export_damage(self.final, EDITABLE if self._extends else [CARD]):
+            names = (self.path / f"{FINAL}.damaged{f'-{number}' if number else ''}" for number in itertools.count())
+            aside = self.final.rename(next(name for name in names if not name.exists()))  # it may hold edits
+            log.warning("%s is not as it was exported: %s. It is kept as %s.", self.final, damage, aside.name)
+        for path in damaged:
             aside = path.with_name(f"{path.name}.damaged")
             if aside.exists():
                 remove(aside)

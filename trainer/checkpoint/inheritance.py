@@ -12,6 +12,7 @@ from trainer.config import Config
 from trainer.config.compose import validate
 from trainer.errors import UserError
 from trainer.hub import start_folder
+from trainer.model_config import LAYER_COUNTS, joined_overrides
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ def preview(config: Config, download: bool = True) -> Config:
 
 def has_begun(config: Config) -> bool:
     """Whether the run's folder holds a run from the same `train.init_from`."""
-    return _past(config) is not None
+    past = _past(config)
+    return past is not None and past["config"]["train"]["init_from"] == config.train.init_from
 
 
 def run_heritage(config: Config, download: bool = True) -> Heritage:
@@ -43,8 +45,13 @@ def run_heritage(config: Config, download: bool = True) -> Heritage:
 
 def read_heritage(config: Config, download: bool = True) -> Heritage:
     if not config.train.init_from:  # a whole model's template and tokens are found with its tokenizer
-        renderer = _own_export(config).get("data", {}).get("renderer")
-        return {"data": {"renderer": renderer}} if renderer == "role_colon" else {}
+        record = _own_export(config)
+        heritage: Heritage = {}
+        if record.get("data", {}).get("renderer") == "role_colon":
+            heritage["data"] = {"renderer": "role_colon"}
+        if cut := {key: value for key, value in record.get("overrides", {}).items() if key in LAYER_COUNTS}:
+            heritage["model"] = {"overrides": cut}  # its files still hold the layers that were left out
+        return heritage
     # Imported here, as they load PyTorch, which `trainer inspect` otherwise does without.
     from trainer.checkpoint.start_settings import settings_in
 
@@ -61,7 +68,7 @@ def with_heritage(config: Config, heritage: Heritage) -> Config:
     theirs = heritage.get("model", {})
     if model["path"] in (None, theirs.get("path")):
         model |= {"path": theirs.get("path"), "revision": model["revision"] or theirs.get("revision")}
-    model["overrides"] = theirs.get("overrides", {}) | model["overrides"]
+    model["overrides"] = joined_overrides(theirs.get("overrides", {}), model["overrides"])
 
     theirs = heritage.get("adapter", {})
     adapter |= {key: value for key, value in theirs.items() if key not in config.adapter.model_fields_set}
@@ -76,15 +83,16 @@ def with_heritage(config: Config, heritage: Heritage) -> Config:
     template = heritage.get("template")
     if template and data["renderer"] == "chat_template" and "chat_template" not in config.data.model_fields_set:
         data["template_args"] = theirs.get("template_args", {}) | data["template_args"]
-        write_file(path := config.cache_dir / "templates" / f"{digest(template)}.jinja", template)
+        path = config.cache_dir / "templates" / f"{digest(template)}.jinja"
+        if not path.exists() or path.read_bytes() != template.encode():  # a prepared cache may be read-only
+            write_file(path, template)
         data["chat_template"] = str(path)
     return validate(values)
 
 
 def _past(config: Config) -> dict[str, Any] | None:
-    named = config.model.path or config.run.name or config.run.dir  # else the folder's name is inherited too
-    past = record_of(config.run_dir) if named else None
-    return past if past and past["config"]["train"]["init_from"] == config.train.init_from else None
+    past = record_of(config.run_dir)
+    return past if past and bool(past["config"]["train"]["init_from"]) == bool(config.train.init_from) else None
 
 
 def _joined(inherited: list[Any], given: list[Any]) -> list[Any]:

@@ -25,6 +25,7 @@ from trainer.hub import INDEX, SMALL_FILES, weight_files
 BLOCK = 1 << 19  # bytes; it stays in a core's cache between the read and the hash. Stored digests depend on it.
 TASK_BLOCKS = 64
 CONFIGS = ("config.json", "generation_config.json")
+LOADED = re.compile(r".*\.(json|jinja|txt|tiktoken|model(\.v\d\w*)?)")  # unlike a backup, such as `*.json.bak`
 PROVENANCE = ("_name_or_path", "transformers_version")
 WINDOWS, WINDOW_BYTES = 4, 16384  # how much of each tensor checkpoint format 1 sampled
 
@@ -48,7 +49,7 @@ class Stored(NamedTuple):
     high: int
 
 
-def model_digests(folder: Path, cache_dir: Path, ranks: Ranks | None = None) -> dict[str, str]:
+def model_digests(folder: Path, cache_dir: Path | None, ranks: Ranks | None = None) -> dict[str, str]:
     """By part: each config and tokenizer file, each layer, and each tensor outside the layers.
 
     They do not depend on the path or the files' dates. With `ranks` it is collective.
@@ -58,7 +59,7 @@ def model_digests(folder: Path, cache_dir: Path, ranks: Ranks | None = None) -> 
         small = {path for pattern in SMALL_FILES for path in folder.glob(pattern) if path.is_file()} - {folder / INDEX}
         parts = {
             name: digest(_settings(folder / name)) if name in CONFIGS else content_digest(folder / name, cache_dir)
-            for name in sorted(str(path.relative_to(folder)) for path in small)
+            for name in sorted(str(path.relative_to(folder)) for path in small if LOADED.fullmatch(path.name))
         }
         sums = _weight_sums([folder / name for name in weight_files(folder)], cache_dir, rank, gather)
     parts |= {part: digest(total) for part, total in sorted(sums.items())}
@@ -68,7 +69,9 @@ def model_digests(folder: Path, cache_dir: Path, ranks: Ranks | None = None) -> 
     return parts
 
 
-def _weight_sums(paths: list[Path], cache_dir: Path, rank: int, gather: Callable[[Any], list[Any]]) -> Counter[str]:
+def _weight_sums(
+    paths: list[Path], cache_dir: Path | None, rank: int, gather: Callable[[Any], list[Any]]
+) -> Counter[str]:
     """The ranks that see the very same files divide them. A node that has a copy of its own checks that copy."""
     stamps = {path: Stamp(path, cache_dir, "tensors") for path in paths}
     known = {path: stamp.recall() for path, stamp in stamps.items()}

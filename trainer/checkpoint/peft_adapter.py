@@ -10,9 +10,10 @@ from torch import Tensor
 
 from trainer.checkpoint.export_keys import PREFIX, SUFFIXES, adapter_keys, is_tied
 from trainer.errors import UserError
+from trainer.hub import ADAPTER_CONFIG
 from trainer.model.weights import BaseWeights, TensorFiles
 
-SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+SETTINGS, TENSORS = ADAPTER_CONFIG, "adapter_model.safetensors"
 # PEFT's options that change what the tensors mean.
 MUST_BE_OFF = (
     "use_dora",
@@ -57,10 +58,17 @@ class PeftSettings:
         self.base, self.revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
         rows = settings.get("trainable_token_indices") or []
         self.token_ids, *others = rows.values() if isinstance(rows, dict) else [rows]
+        if not isinstance(self.token_ids, list) or not all(type(token) is int for token in self.token_ids):
+            raise ValueError(f"`trainable_token_indices` in its {SETTINGS} must list token ids")
         if any(ids != self.token_ids for ids in others):
             raise ValueError("it trains other tokens in the head than in the embeddings")
         if not (folder / TENSORS).exists():
             raise ValueError(f"it has no {TENSORS}, and other formats are not read")
+
+    @property
+    def arithmetic(self) -> list[object]:
+        """All that its output depends on, beside its tensors."""
+        return [self.scale, self.token_ids]
 
 
 class PeftAdapter(PeftSettings):

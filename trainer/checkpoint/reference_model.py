@@ -9,7 +9,7 @@ from trainer.checkpoint.export_adapter import write_adapter
 from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS
 from trainer.checkpoint.start import identities_of
 from trainer.checkpoint.state import Stage
-from trainer.checkpoint.store import Checkpoint, find_checkpoint, remove
+from trainer.checkpoint.store import Checkpoint, open_checkpoint, remove
 from trainer.checkpoint.watchdog import ending_on_stall
 from trainer.config import Config
 from trainer.errors import UserError
@@ -34,14 +34,21 @@ def keep_reference_model(stage: Stage, run_dir: Path, identity: str) -> None:
         stage.write(world.aside())
 
 
-def find_reference_model(run_dir: Path, run: dict[str, Any]) -> Path | None:
-    """The run's own copy, or else its `train.init_from`, if that is unchanged."""
+def kept_reference_model(run_dir: Path, run: dict[str, Any]) -> Path | None:
+    """The run's own copy, if it is sound."""
     with suppress(UserError):
         copy = Checkpoint(run_dir / IN_RUN)
         if copy.contents["start"] == run["start"]:
             if copy.config.adapter.name != "none":  # a whole model is checked as it is loaded
                 copy.check_weights()
             return copy.path
+    return None
+
+
+def find_reference_model(run_dir: Path, run: dict[str, Any]) -> Path | None:
+    """The run's own copy, or else its `train.init_from`, if that is unchanged."""
+    if kept := kept_reference_model(run_dir, run):
+        return kept
     with suppress(UserError):
         source = start_folder(Config.model_validate(run["config"]), download=False)
         if run["start"] in identities_of(source):
@@ -57,4 +64,4 @@ def write_reference_adapter(checkpoint: Checkpoint, base: BaseWeights, export: P
             for name in (SETTINGS, TENSORS):
                 shutil.copyfile(source / name, folder / name)
         else:
-            write_adapter(find_checkpoint(source, use=None), base, folder)
+            write_adapter(open_checkpoint(source), base, folder)

@@ -3,14 +3,18 @@
 import logging
 import math
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from trainer.cache import digest
 from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.export_files import read_serving
+from trainer.checkpoint.export_keys import export_root
 from trainer.checkpoint.model_digests import sample_tensors
 from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS, PeftAdapter, PeftSettings
-from trainer.checkpoint.store import Checkpoint, find_checkpoint, modules_with
+from trainer.checkpoint.records import export_check, export_damage, export_record
+from trainer.checkpoint.store import Checkpoint, modules_with, open_checkpoint
 from trainer.config import Config
 from trainer.digests import content_digest
 from trainer.engines import Engine, Piece
@@ -28,18 +32,22 @@ PEFT_MERGE = "PEFT's merge_and_unload"
 class Start:
     """Opened and checked before any weights load. A weight that the source lacks keeps the base's values."""
 
-    def __init__(self, config: Config, base: BaseModel, scorer: Scorer, weights: BaseWeights) -> None:
-        self._config, self._name = config, str(config.train.init_from)
+    def __init__(
+        self, config: Config, base: BaseModel, scorer: Scorer, weights: BaseWeights, folder: Path | None = None
+    ) -> None:
+        """`folder` takes the place of `train.init_from`."""
+        self._config, self._name = config, str(folder or config.train.init_from)
         self._modules = {name for name, _ in scorer.lm.named_modules()}
         self._trained = {name: tuple(p.shape) for name, p in scorer.lm.named_parameters() if p.requires_grad}
-        folder = start_folder(config)
+        folder = folder or start_folder(config)
         self._source: Checkpoint | PeftAdapter
         if (folder / SETTINGS).exists():
-            self._source = self._open_adapter(folder, weights)
-            self._token_ids = self._source.token_ids
+            self._source = self._open_adapter(folder, base, weights)
+            self._token_ids, self.serving = self._source.token_ids, read_serving(export_root(folder))
         else:
             self._source = self._open_checkpoint(folder, base)
             self._token_ids, folder = self._source.config.adapter.token_ids, self._source.path
+            self.serving = self._source.serving
         self.identities = identities_of(folder)
         for name, shape in self._source.shapes.items():
             ours = self._trained.get(name)
@@ -68,7 +76,7 @@ class Start:
                 piece.values[low:high].copy_(self._source.read(name, start, start + high - low))
 
     def _open_checkpoint(self, folder: Path, base: BaseModel) -> Checkpoint:
-        checkpoint = find_checkpoint(folder, use=None)
+        checkpoint = open_checkpoint(folder)
         theirs, export = checkpoint.config.adapter, f"trainer export {shlex.quote(str(checkpoint.path))} OUT"
         if changes := checkpoint.base.changes_in(base):
             self._refuse(f"was trained on another base model, the one that was in {checkpoint.base.folder}: {changes}.")
@@ -78,11 +86,16 @@ class Start:
             self._refuse(f"is a full fine-tune. Use adapter=none, or run `{export}` and give OUT as model.path.")
         return checkpoint
 
-    def _open_adapter(self, folder: Path, weights: BaseWeights) -> PeftAdapter:
+    def _open_adapter(self, folder: Path, base: BaseModel, weights: BaseWeights) -> PeftAdapter:
         try:
             adapter = PeftAdapter(folder, weights)
         except ValueError as reason:
             raise unusable_adapter(self._config, reason) from None
+        # Any other model.path is the user's own choice.
+        named = adapter.base == base.folder or (adapter.base, adapter.revision) == (base.repo, base.commit)
+        parts = export_check(export_root(folder), "base")
+        if named and parts and (changes := replace(base, parts=parts).changes_in(base)):
+            self._refuse(f"was trained on another base model: {changes}. Put the original back.")
         self._check_adapter(adapter.shapes, adapter.scale, adapter.token_ids, PEFT_MERGE)
         return adapter
 
@@ -113,13 +126,15 @@ class Start:
 def identities_of(folder: Path) -> list[str]:
     """Digests of the weights in an adapter's folder, a run or a checkpoint. A new run records the first."""
     if not (folder / SETTINGS).exists():
-        return [digest(find_checkpoint(folder, use=None).contents["checksums"])]
+        return [open_checkpoint(folder).identity]
     try:
         peft = PeftSettings(folder)
         sampled = digest(sample_tensors(folder / TENSORS))  # what a run in checkpoint format 1 recorded
     except ValueError as reason:
         raise UserError(f"Cannot read the adapter in {folder}: {reason}.") from None
-    return [digest(content_digest(folder / TENSORS), peft.scale, peft.token_ids), sampled]
+    exported = export_record(folder).get("checkpoint")  # the same weights
+    sound = exported and not export_damage(folder, only=[TENSORS])
+    return [digest(content_digest(folder / TENSORS), *peft.arithmetic), sampled, *([str(exported)] if sound else [])]
 
 
 def short_targets(adapted: set[str], modules: set[str]) -> list[str]:

@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoint.export_keys import TEXT_ONLY
+from trainer.checkpoint.export_files import BASE_CONFIG, read_serving
+from trainer.checkpoint.export_keys import export_root
 from trainer.checkpoint.peft_adapter import SETTINGS, TENSORS, PeftSettings
-from trainer.checkpoint.records import open_export
+from trainer.checkpoint.records import EXPORT_RECORD, damaged_export, export_check, open_export
 from trainer.checkpoint.start import PEFT_MERGE, merge_advice, short_targets, unusable_adapter
-from trainer.checkpoint.store import Checkpoint, find_checkpoint
+from trainer.checkpoint.store import Checkpoint, open_checkpoint
 from trainer.config import Config
+from trainer.credentials import masked
+from trainer.data.render.masked_defaults import mask_defaults
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import UserError
 from trainer.hub import ADAPTER_FILES, is_hub_id, model_folder
 from trainer.model.projection import find_linears
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import TensorFiles
+from trainer.model_config import joined_overrides
 
 
 def settings_in(folder: Path, config: Config, download: bool) -> dict[str, Any]:
@@ -26,38 +30,51 @@ def settings_in(folder: Path, config: Config, download: bool) -> dict[str, Any]:
         return _of_adapter(folder, config, download)
     if (folder / "config.json").exists():
         raise UserError(f"train.init_from={config.train.init_from} is a whole model. Give it as model.path instead.")
-    return _of_checkpoint(find_checkpoint(folder, use=None))
+    return _of_checkpoint(open_checkpoint(folder))
 
 
 def _of_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     config, base, serving = checkpoint.config, checkpoint.base, checkpoint.serving
-    own_template = config.data.chat_template or config.data.template_args
+    args = masked(config.data.template_args)  # format 1 stored credentials
+    own_template = config.data.chat_template or args
+    # A relative path moves with its project.
+    moves = not Path(base.folder).is_dir() or Path(config.model_path).resolve() == Path(base.folder).resolve()
+    path = base.repo or (config.model_path if moves else base.folder)
     return {
-        "model": config.model.model_dump() | {"path": base.repo or base.folder, "revision": base.commit},
+        "model": config.model.model_dump() | {"path": path, "revision": base.commit},
         "adapter": config.adapter.model_dump(),
-        "data": config.data.model_dump(include={"renderer", "add_tokens", "template_args"}),
-        "template": serving.template if serving and own_template else None,
+        "data": config.data.model_dump(include={"renderer", "add_tokens"}) | {"template_args": args},
+        "template": mask_defaults(serving.template) if serving and own_template else None,
     }
 
 
 def _of_adapter(folder: Path, config: Config, download: bool) -> dict[str, Any]:
-    top = folder.parent if folder.name == TEXT_ONLY else folder
+    top = export_root(folder)
     record = open_export(top, config.cache_dir, [*ADAPTER_FILES, str(folder.relative_to(top) / TENSORS)])
     try:
         peft = PeftSettings(folder)
     except ValueError as reason:
         raise unusable_adapter(config, reason) from None
+    if export_check(top, "adapter") not in (None, peft.arithmetic):
+        raise damaged_export(top, f"the scale or the tokens in {SETTINGS} are not those that were trained")
+    if (top / BASE_CONFIG).exists() and not (record or config.model.overrides):
+        raise UserError(
+            f"The adapter in {top} was trained with the changed config in its {BASE_CONFIG}. "
+            f"Put its {EXPORT_RECORD} back, or give those changes as model.overrides."
+        )
     model = {"path": peft.base, "revision": peft.revision, "overrides": record.get("overrides", {})}
     if config.model.path in (None, peft.base):
         config = config.model_copy(deep=True)
         config.model.path = config.model.path or _named_base(peft, folder)
         config.model.revision = config.model.revision or peft.revision
     base = model_folder(config, weights=False, download=download)
-    adapter = _adapter_settings(peft, folder, base, record.get("overrides", {}) | config.model.overrides)
-    adapter |= {"name": "qlora"} if record.get("qlora") else {}
+    adapter = _adapter_settings(
+        peft, folder, base, joined_overrides(record.get("overrides", {}), config.model.overrides)
+    )
+    adapter |= record.get("adapter", {})
     data = {key: value for key, value in record.get("data", {}).items() if key in ("renderer", "add_tokens")}
-    jinja = top / "chat_template.jinja"
-    template = jinja.read_text(encoding="utf-8-sig") if jinja.exists() else None
+    serving = read_serving(top)
+    template = mask_defaults(serving.template) if serving else None
     if not record and (top / "tokenizer.json").exists():
         tokenizer = load_tokenizer(top)
         data["add_tokens"] = _added_tokens(tokenizer, base, top)

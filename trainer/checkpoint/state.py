@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from trainer.agreement import agree, agreeing
-from trainer.cache import digest
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import Changes
 from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, open_checkpoint, seal
@@ -146,7 +145,7 @@ def load_state(learner: Learner, path: Path, optimizer: bool = True, base: BaseM
             "adapter.rank", "adapter.alpha", "adapter.token_ids"
         ):
             raise UserError(f"{checkpoint.path} holds another adapter: {'; '.join(changes)}. Use its settings.")
-        arguments["checkpoint"] = digest(checkpoint.contents["checksums"]).encode()  # each node may have a copy
+        arguments["checkpoint"] = checkpoint.identity.encode()  # each node may have a copy
     restore(learner, checkpoint, optimizer)
     return checkpoint
 

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -54,11 +54,15 @@ class Checkpoint:
             self._check_files()
             self.contents: dict[str, Any] = json.loads((self.path / CONTENTS).read_bytes())
         self.step: int = self.contents["step"]
-        self.config = Config.model_validate(self.contents["config"])
+        self.config = stored_config(self.contents["config"])
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(s) for name, s in self.contents["shapes"].items()}
         self.base = BaseModel(**self.contents["base"])
         self.serving = Serving(**self.contents["serving"]) if self.contents["serving"] else None
         self.state: dict[str, Any] = self.contents.get("tracker", {})
+
+    @property
+    def identity(self) -> str:
+        return digest(self.contents["checksums"])
 
     def base_folder(self, moved_to: Path | None = None) -> Path:
         """The folder of the very model that was trained on."""
@@ -120,21 +124,23 @@ class Checkpoint:
             ) from None
 
 
+def stored_config(values: dict[str, Any]) -> Config:
+    """A run's recorded config. One without `data.legacy_reading` is from when rows were read that way."""
+    return Config.model_validate(values | {"data": {"legacy_reading": True} | values["data"]})
+
+
 def open_checkpoint(run_or_checkpoint: Path | str) -> Checkpoint:
     """That checkpoint, or the run's newest. If it is damaged, an earlier one does not take its place."""
     return Checkpoint(_candidates(Path(run_or_checkpoint).expanduser())[0])
 
 
-def find_checkpoint(
-    run_or_checkpoint: Path | str, use: Callable[[Checkpoint], object] | None = Checkpoint.check_weights
-) -> Checkpoint:
-    """That checkpoint, or the run's newest sound one. One in which `use` finds damage is not sound."""
+def find_checkpoint(run_or_checkpoint: Path | str) -> Checkpoint:
+    """That checkpoint, or the run's newest one whose weights are sound."""
     path = Path(run_or_checkpoint).expanduser()
     for candidate in _candidates(path):
         try:
             checkpoint = Checkpoint(candidate)
-            if use:
-                use(checkpoint)
+            checkpoint.check_weights()
             return checkpoint
         except Damaged as damage:
             if candidate == path:

@@ -17,9 +17,10 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
 
     from trainer.checkpoint.export import export, kind_of
-    from trainer.checkpoint.store import find_checkpoint
+    from trainer.checkpoint.store import open_checkpoint
 
     base = args.base and args.base.expanduser().absolute()
-    checkpoint = find_checkpoint(args.source, lambda candidate: export(candidate, args.out, args.merge, base))
+    checkpoint = open_checkpoint(args.source)
+    export(checkpoint, args.out, args.merge, base)
     what = WRITTEN[kind_of(checkpoint, args.merge)]
     print(printable(f"The {what} of step {checkpoint.step} is in {args.out}. Its README.md says how to serve it."))

@@ -48,8 +48,17 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
         config = validate(_resolve(values))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain(error)) from None
-    config.run.name = config.run.name or experiment
+    config.run.name = config.run.name or experiment or _stage_name(config)
     return config
+
+
+def _stage_name(config: Config) -> str | None:
+    """For a run that names no model, since it inherits one: `sft-dpo` follows `outputs/sft/final`."""
+    if config.model.path or not config.train.init_from:
+        return None
+    source = Path(config.train.init_from).expanduser().resolve()
+    inside = re.fullmatch(r"final|(checkpoint|snapshot)-\d+", source.name)
+    return f"{(source.parent if inside else source).name}-{config.objective.name}"
 
 
 def _resolve(composed: DictConfig) -> Any:

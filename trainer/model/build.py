@@ -46,7 +46,7 @@ def open_model(config: Config, folder: Path, resuming: bool = False) -> tuple[Sc
     """A scorer, and the checkpoint checked against it."""
     lm = build_skeleton(read_text_config(folder, config.model.overrides), compute_dtype(config))
     base = BaseWeights(folder, lm)
-    if not resuming:  # a run goes on with the model that it began with
+    if not (resuming or config.train.init_from):  # trained weights keep the model that they began with
         base.refuse_unused(config.model.overrides)
     for name, buffer in lm.named_buffers():
         if name in base.keys:

@@ -65,6 +65,10 @@ class Table:
             found.update((start + small.nonzero().flatten()).tolist())
         return found & tokens
 
+    def not_finite(self) -> set[int]:
+        finite = [self.rows(start, start + BLOCK_ROWS).isfinite().all(1) for start in range(0, self.size, BLOCK_ROWS)]
+        return set((~torch.cat(finite)).nonzero().flatten().tolist())
+
     def new_row(self, token: int) -> Tensor:
         """Drawn around the mean, so that such tokens differ from each other. It depends on the token alone."""
         mean, typical = self.spread
@@ -101,7 +105,11 @@ def settle_embeddings(config: Config, folder: Path, stop_token_ids: Sequence[int
     lm = build_skeleton(read_text_config(folder, config.model.overrides), torch.bfloat16)
     base = BaseWeights(folder, lm)
     embeddings, head = (Table(base, lm, each) for each in (lm.get_input_embeddings(), lm.get_output_embeddings()))
-    special, targets, first = _tokens_in(data, embeddings.size)
+    special, used, targets, first = _tokens_in(data, embeddings.size)
+    untied = adapter.trains_every_row and data is not None and embeddings.name != head.name
+    if untied and (broken := sorted(embeddings.not_finite() - used - {*adapter.reset_ids})):
+        adapter.reset_ids = sorted([*adapter.reset_ids, *broken])
+        log.info("The input embeddings of the unused tokens %s are not finite, so they get new values.", broken)
     zero = embeddings.zero(special | first)
     if adapter.name != "none" and adapter.embeddings == "auto":
         untrained = zero | head.indistinct({*stop_token_ids, *(special & targets)})
@@ -124,8 +132,8 @@ def settle_embeddings(config: Config, folder: Path, stop_token_ids: Sequence[int
         log.info("The input embeddings of the tokens %s are zero, so they start from new values.", reset)
 
 
-def _tokens_in(data: Split | None, size: int) -> tuple[set[int], set[int], set[int]]:
-    """The special tokens that occur, the tokens that are targets, and those that begin a sample."""
+def _tokens_in(data: Split | None, size: int) -> tuple[set[int], set[int], set[int], set[int]]:
+    """The special tokens that occur, all that occur, those that are targets, and those that begin a sample."""
     special, (used, targets, first) = set(), np.zeros((3, size), bool)
     for store in (part.store for part in (data.parts if data else ())):
         special.update(store.about["special_ids"])
@@ -134,4 +142,4 @@ def _tokens_in(data: Split | None, size: int) -> tuple[set[int], set[int], set[i
             tokens = store.tokens[start : start + BLOCK_TOKENS]
             used[tokens] = targets[tokens[store.trained[start : start + BLOCK_TOKENS]]] = True
     occurring, as_targets, at_start = ({*np.flatnonzero(each).tolist()} for each in (used, targets, first))
-    return special & occurring, as_targets, at_start
+    return special & occurring, occurring, as_targets, at_start

@@ -28,6 +28,9 @@ def read_text_config(folder: Path, overrides: Values | None = None) -> Any:
             f"The model's {heads} attention heads cannot share {key_heads} key-value heads. "
             f"Correct {folder / 'config.json'}, or model.overrides."
         )
+    for key, value in vars(config).items():
+        if key.endswith(("dropout", "pdrop")) and isinstance(value, int | float) and not 0 <= value <= 1:
+            raise UserError(f"{key}={value} is no probability. Correct {folder / 'config.json'}, or model.overrides.")
     config.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (published, config))
     return config
 
