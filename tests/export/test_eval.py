@@ -147,6 +147,7 @@ def test_what_cannot_be_scored_says_what_to_type(trained, folder, score, tmp_pat
         with pytest.raises(UserError, match=advice):
             score(changed, held)
     (adapter / "adapter_config.json").write_text("{,}")
+    (adapter / "export.json").unlink()  # as with another trainer's adapter
     with pytest.raises(UserError, match=r"adapter_config\.json is not JSON.*line 1"):
         score(adapter, held)
 
