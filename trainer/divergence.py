@@ -32,13 +32,13 @@ class Divergence:
         if not math.isfinite(evaluation.loss):
             self.fail("The evaluation loss is not finite.", records, evaluation.rows)
 
-    def check_result(self, records: Sequence[Record], steps: int) -> None:
-        """No later step shows what the last update did, so the last step's `records` are scored once more."""
+    def check_result(self, records: Sequence[Record], steps: int, evaluated: bool) -> None:
+        """Unless an evaluation has shown what the last update did, a few of its `records` are scored once more."""
         if not self._learner.engine.optimizer.steps:
             self.fail(f"Nothing was trained: all {steps} steps were skipped, as no gradient was finite.", records)
-        data = [datum_of(sample) for record in records for sample in record.samples]
+        data = [datum_of(sample) for record in records[: self._learner.world.size] for sample in record.samples]
         with torch.compiler.set_stance("force_eager"):  # one pass does not repay compiling it
-            finite = self._learner.forward(data).flat.isfinite().all()
+            finite = evaluated or self._learner.forward(data).flat.isfinite().all()
         if not finite or self._broken_weight():
             self.fail("The trained model's output is not finite, so it is not exported.", records)
 
@@ -64,8 +64,9 @@ class Divergence:
 
     def _broken_weight(self) -> str | None:
         """A trained weight that is not finite, on any rank."""
-        pieces = self._learner.engine.masters().items()
-        ours = next((name for name, piece in pieces if not piece.values.sum().isfinite()), None)
+        pieces = self._learner.engine.masters()
+        sums = torch.stack([piece.values.sum() for piece in pieces.values()]).tolist()
+        ours = next((name for name, total in zip(pieces, sums, strict=True) if not math.isfinite(total)), None)
         return next(filter(None, self._learner.world.gather(ours)), None)
 
 

@@ -58,7 +58,7 @@ def train(config: Config, job: Job) -> bool:
         ):
             step = _take_steps(run, first, job, stop, tracker, saver)
             if not stop.reason:
-                Divergence(learner, job).check_result(steps.records(step), step)
+                Divergence(learner, job).check_result(steps.records(step), step, tracker.last_eval_step == step)
             saver.save(step)
             saver.wait()
             if stop.reason:

@@ -11,6 +11,7 @@ from tests import tiny
 from tests.nullgpu.install import ROOT
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a real vocabulary, with the ChatML tokens that Qwen uses
+SPECIAL_TOKENS = (1, 2, 49152, 49153)  # the start and end of a turn, and the think tags
 PUBLISHED_IN_FP32 = ("A_log", "linear_attn.norm.weight")
 
 
@@ -32,7 +33,7 @@ def save_qwen3_5_9b(folder):
 
 
 def _write_zeros(path, shapes):
-    """A safetensors header, and then a hole in the file."""
+    """A safetensors header, and then a hole in the file. Only the special tokens' embeddings look trained."""
     entries, end = {}, 0
     for key, shape in shapes.items():
         dtype, width = ("F32", 4) if key.endswith(PUBLISHED_IN_FP32) else ("BF16", 2)
@@ -43,6 +44,11 @@ def _write_zeros(path, shapes):
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)
+        embeddings = next(entry for key, entry in entries.items() if key.endswith("embed_tokens.weight"))
+        row = b"\x80\x3c" * embeddings["shape"][1]  # 1/64 in bf16
+        for token in SPECIAL_TOKENS:
+            file.seek(8 + len(header) + embeddings["data_offsets"][0] + token * len(row))
+            file.write(row)
 
 
 def write_chats(path, count):

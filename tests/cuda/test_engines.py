@@ -76,6 +76,7 @@ def train(case, configs):
     (short, update), (long, _) = step(1), step(3)
     evaluation = measure(lambda: learner.forward(samples(1)))
     save_state(learner, saved := configs[case].run_dir / str(CASES.index(case)))
+    learner.logprobs(learner.pack(samples(1)), training=True)  # as DPO's reference: a graph, but no backward pass
     step(1)
     load_state(learner, saved)
     restored, _ = step(1)

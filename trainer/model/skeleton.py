@@ -42,6 +42,7 @@ def build_skeleton(config: Any, dtype: torch.dtype) -> Any:
     with (
         rejected_as("Transformers cannot build this model. Correct its config.json, or model.overrides"),
         nn.modules.module.register_module_parameter_registration_hook(to_meta),
+        torch.random.fork_rng([]),  # some layers draw initial values before they become parameters
     ):
         attention = None if why_unpacked(config) else ATTENTION
         return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
