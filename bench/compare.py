@@ -23,8 +23,8 @@ from bench.comparison import tuning
 from bench.comparison.runs import PEERS, ROOT, Failed, Result, Runner
 from bench.comparison.table import table
 from bench.comparison.workloads import WORKLOADS, Plan, arrange, make_plan
-from trainer.environment import NO_TELEMETRY
 from trainer.errors import UserError
+from trainer.resources.environment import NO_TELEMETRY
 
 TRAINERS = ["espalier", *PEERS]
 
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     os.environ.update(NO_TELEMETRY)
     import torch
 
-    from trainer.kernels.widening import has_bf16_products
+    from trainer.kernels.cpu.widening import has_bf16_products
 
     cuda = torch.cuda.is_available()
     fp32 = not (cuda or has_bf16_products() or args.bf16_peers)

@@ -25,12 +25,12 @@ from bench.shapes import shape_config
 from bench.traffic import compiled_bytes, delta_copy_bytes
 from tests.nullgpu import counts, measure
 from tests.nullgpu.weightless import weightless_learner
-from trainer.batch import Datum
 from trainer.config import load_config
-from trainer.environment import configure
-from trainer.learner import Learner
-from trainer.objectives import cross_entropy
+from trainer.learner.batch import Datum
+from trainer.learner.learner import Learner
+from trainer.learner.losses import cross_entropy
 from trainer.planner import Workload
+from trainer.resources.environment import configure
 
 Figures = dict[str, float | str]
 HEADER = 3  # tokens that all chats begin with

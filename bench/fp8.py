@@ -10,10 +10,10 @@ import numpy as np
 
 from trainer.config import load_config
 from trainer.data import Steps, load_corpus
-from trainer.environment import configure
-from trainer.learner import Learner
-from trainer.run import Run, workload
-from trainer.tasks import Sft
+from trainer.learner.learner import Learner
+from trainer.objectives.sft import Sft
+from trainer.resources.environment import configure
+from trainer.training.step import Run, workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

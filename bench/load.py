@@ -27,11 +27,11 @@ from safetensors.torch import save_file
 from bench.shapes import save_shape
 from trainer.checkpoint.base_model import BaseModel
 from trainer.config import Config, load_config
-from trainer.digests import SETTLED_SECONDS
-from trainer.distributed import Job, World
-from trainer.learner import Learner
+from trainer.distributed.job import Job, World
+from trainer.learner.learner import Learner
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.planner import Workload
+from trainer.utils.digests import SETTLED_SECONDS
 
 
 def write_model(folder: Path, shape: str, **changes: int) -> None:

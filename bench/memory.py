@@ -21,12 +21,12 @@ import torch
 from bench.shapes import save_shape
 from tests.nullgpu.weightless import weightless_learner
 from trainer.config import Config, load_config
+from trainer.learner.losses import cross_entropy
+from trainer.learner.worst_case import largest_batch
 from trainer.model.build import build_scorer, compute_dtype
-from trainer.objectives import cross_entropy
 from trainer.planner import Settings, Workload
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
-from trainer.planner.largest import largest_batch
 from trainer.planner.memory import GIB, MemoryModel
 from trainer.planner.report import plan
 

@@ -31,7 +31,7 @@ def prepare(folder: Path, args: argparse.Namespace) -> None:
 
     from trainer.checkpoint.state import save_state
     from trainer.config import load_config
-    from trainer.learner import Learner
+    from trainer.learner.learner import Learner
 
     shape = LlamaConfig(
         hidden_size=args.width, intermediate_size=args.width * 7 // 2, num_hidden_layers=args.layers, vocab_size=32000

@@ -20,9 +20,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.comparison.workloads import SMOL
-from trainer.checkpoint.export import export
 from trainer.checkpoint.store import find_checkpoint
 from trainer.data.builtin import arithmetic
+from trainer.export.write import export
 
 HELD_OUT = 48
 Pair = dict[str, list[dict[str, str]]]

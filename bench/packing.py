@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 
-from trainer.batch import Batch, Datum
+from trainer.learner.batch import Batch, Datum
 from trainer.packing import Cost, Packer
 
 RANKS, TOKENS, BUDGET, VOCABULARY = 64, 1_000_000, 8192, 100_000

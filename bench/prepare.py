@@ -120,8 +120,8 @@ def main() -> None:
     if args.data is None and args.mode != "turns":
         parser.error(f"{args.mode} needs a JSONL file")
 
-    from trainer import environment, hub
     from trainer.config import load_config
+    from trainer.resources import environment, hub
 
     config = load_config([f"model.path={args.model}"])
     environment.configure(config)

@@ -23,16 +23,16 @@ from typing import Any
 import numpy as np
 import torch.distributed.checkpoint as dcp
 
-from trainer.batch import Datum
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.state import Stage
+from trainer.checkpoint.state import HostSnapshot
 from trainer.config import load_config
-from trainer.learner import Learner
+from trainer.learner.batch import Datum
+from trainer.learner.learner import Learner
 
 
 def measure(learner: Learner, folder: Path, repeats: int, tokens: int) -> dict[str, Any]:
     world, seconds = learner.world, defaultdict(list)
-    stage, writers = Stage(learner, BaseModel.of(learner.config), None), world.aside()
+    stage, writers = HostSnapshot(learner, BaseModel.of(learner.config), None), world.aside()
     ids = np.random.default_rng(0).integers(learner.vocabulary, size=(world.size, tokens + 1))
     data = [Datum(row[:-1], row[1:], np.ones(tokens, np.float32)) for row in ids]
 

@@ -16,7 +16,8 @@ from collections import Counter
 from pathlib import Path
 
 from tests.launching import start_training, train
-from trainer.checkpoint.store import DRAFTS, find_checkpoint
+from trainer.checkpoint.store import find_checkpoint
+from trainer.utils.files import DRAFTS
 
 SAVING = ["checkpoint.every_steps=1", "checkpoint.keep=1"]
 TINY = "train.batch_size=4 train.epochs=10 data.eval_fraction=0.1 eval.every_steps=10 adapter.dropout=0.1 parallel=fsdp"

@@ -20,14 +20,14 @@ import numpy as np
 import torch
 
 from bench.shapes import SHAPES, RandomWeights, shape_config
-from trainer.batch import Datum
 from trainer.config import Config, load_config
-from trainer.distributed import Job
-from trainer.environment import configure
-from trainer.learner import Learner
+from trainer.distributed.job import Job
+from trainer.learner.batch import Datum
+from trainer.learner.learner import Learner
 from trainer.model.build import adapt, compute_dtype
 from trainer.model.skeleton import build_skeleton
 from trainer.planner import Workload
+from trainer.resources.environment import configure
 
 WARM_UP = 2
 PEERS = ("trl", "liger")

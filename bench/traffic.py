@@ -11,9 +11,9 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.learner import Learner
+from trainer.learner.learner import Learner
+from trainer.model.flops import mixer_shapes
 from trainer.model.scorer import DeviceForest
-from trainer.model.work import mixer_shapes
 from trainer.packing import Forest
 
 

@@ -19,7 +19,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(params=[True, False], ids=["bf16 products", "widened"])
 def either_cpu(request, monkeypatch):
     """The kernels take the path of each kind of processor, whichever this one is."""
-    monkeypatch.setattr("trainer.kernels.widening.has_bf16_products", lambda: request.param)
+    monkeypatch.setattr("trainer.kernels.cpu.widening.has_bf16_products", lambda: request.param)
 
 
 @pytest.fixture(scope="session")

@@ -8,10 +8,10 @@ import peft
 import torch
 import transformers
 
-from trainer.batch import Datum
 from trainer.config import load_config
-from trainer.learner import Learner
-from trainer.objectives import dpo
+from trainer.learner.batch import Datum
+from trainer.learner.learner import Learner
+from trainer.objectives.dpo import dpo
 
 EXACT = [
     "precision=fp32",

@@ -9,27 +9,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainer import learner
-from trainer.agreement import agree, agreeing
-from trainer.batch import Batch, Datum
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.export import export
-from trainer.checkpoint.inheritance import read_heritage, with_heritage
-from trainer.checkpoint.start import Start
-from trainer.checkpoint.state import Stage, load_state, save_state
+from trainer.checkpoint.state import HostSnapshot, load_state, save_state
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.watchdog import exporting
 from trainer.config import Config, load_config
-from trainer.devices import local_device
-from trainer.distributed import Job, World
-from trainer.environment import configure
+from trainer.distributed.agreement import agree, agreeing
+from trainer.distributed.devices import local_device
+from trainer.distributed.job import Job, World
 from trainer.errors import UserError
-from trainer.hub import model_folder
-from trainer.learner import Output
+from trainer.export.write import export
+from trainer.learner import learner
+from trainer.learner.batch import Batch, Datum
+from trainer.learner.learner import Output
+from trainer.learner.losses import Objective, Targets
 from trainer.model.build import open_model
 from trainer.model.embeddings import settle_embeddings
-from trainer.objectives import Objective, Targets
 from trainer.planner import Workload
+from trainer.resources.environment import configure
+from trainer.resources.hub import model_folder
+from trainer.training.inheritance import read_heritage, with_heritage
+from trainer.training.start import Start
 
 __all__ = ["Datum", "Learner", "Output", "UserError", "load_config"]
 
@@ -80,11 +80,11 @@ class Learner(learner.Learner):
         agree(self.world, "export", merge=merge)
         out = Path(path).expanduser().absolute()
         state = out.with_name(f".{out.name}.state-{self._id}")
-        stage = Stage(self, self._base, self._serving)
-        stage.capture(state, {}, moments=False)
+        host_copy = HostSnapshot(self, self._base, self._serving)
+        host_copy.capture(state, {}, moments=False)
         writers = self.world.aside()
         with exporting(writers, out, self.config.parallel.timeout_minutes):
-            stage.write(writers)
+            host_copy.write(writers)
             with writers.raising_together(UserError):
                 if writers.rank == 0:
                     try:

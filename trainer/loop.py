@@ -4,22 +4,22 @@ import logging
 from pathlib import Path
 
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.folder import RunFolder
-from trainer.checkpoint.inheritance import run_heritage, with_heritage
-from trainer.checkpoint.reference_model import has_reference_model, keep_reference_model, kept_reference_model
-from trainer.checkpoint.saver import Saver
-from trainer.checkpoint.start import Start
-from trainer.checkpoint.state import Stage
+from trainer.checkpoint.state import HostSnapshot
 from trainer.config import Config
 from trainer.data import Corpus, Steps, load_corpus
-from trainer.distributed import Job, Stop
-from trainer.divergence import Divergence
-from trainer.learner import Learner
+from trainer.distributed.job import Job, Stop
+from trainer.export.reference_model import has_reference_model, keep_reference_model, kept_reference_model
+from trainer.learner.learner import Learner
 from trainer.metrics import Tracker, profiled
 from trainer.model.build import open_model
 from trainer.model.embeddings import settle_embeddings
-from trainer.reference import build_task
-from trainer.run import Run, evaluate, workload
+from trainer.objectives.reference import build_task
+from trainer.training.divergence import Divergence
+from trainer.training.inheritance import run_heritage, with_heritage
+from trainer.training.run_folder import RunFolder
+from trainer.training.saver import Saver
+from trainer.training.start import Start
+from trainer.training.step import Run, evaluate, workload
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ def train(config: Config, job: Job) -> bool:
             log.info("This run is finished already. Its result is %s.", folder.final)
             return True
 
-        stage = _build_learner(config, job, folder, base, corpus, steps)
-        learner = stage.learner
+        host_copy = _build_learner(config, job, folder, base, corpus, steps)
+        learner = host_copy.learner
         stop = Stop(job, learner.world)
         job.has_work_to_save = True  # DPO scores its reference here, and keeps what it has scored
         task = build_task(learner, corpus, steps, folder.reference, stop.agreed)
@@ -54,7 +54,7 @@ def train(config: Config, job: Job) -> bool:
         run, first = Run(task, corpus, steps), resumed.step if resumed else 0
         with (
             Tracker(config, run.info(), resumed.state if resumed else None) as tracker,
-            Saver(stage, folder, tracker, first) as saver,
+            Saver(host_copy, folder, tracker, first) as saver,
         ):
             step = _take_steps(run, first, job, stop, tracker, saver)
             if not stop.reason:
@@ -71,7 +71,9 @@ def train(config: Config, job: Job) -> bool:
         return True
 
 
-def _build_learner(config: Config, job: Job, folder: RunFolder, base: BaseModel, corpus: Corpus, steps: Steps) -> Stage:
+def _build_learner(
+    config: Config, job: Job, folder: RunFolder, base: BaseModel, corpus: Corpus, steps: Steps
+) -> HostSnapshot:
     """A learner with the weights that the run began with, as far as it still needs them, and its host copy."""
     if trained := folder.trained_adapter:
         config.adapter = trained
@@ -85,12 +87,12 @@ def _build_learner(config: Config, job: Job, folder: RunFolder, base: BaseModel,
             folder.check_start(start.identities)
     learner = Learner(config, job.connect(), workload(corpus, steps), model)
     log.info("\n".join(corpus.describe() + learner.describe()))
-    stage = Stage(learner, base, corpus.serving)
+    host_copy = HostSnapshot(learner, base, corpus.serving)
     if start:
         start.load(learner.engine)
         if has_reference_model(folder.about) and not kept:
-            keep_reference_model(stage, folder.path, folder.about["start"])
-    return stage
+            keep_reference_model(host_copy, folder.path, folder.about["start"])
+    return host_copy
 
 
 def _take_steps(run: Run, step: int, job: Job, stop: Stop, tracker: Tracker, saver: Saver) -> int:

@@ -19,7 +19,7 @@ import psutil
 
 from bench.comparison.workloads import Plan
 from bench.peers.job import Job, Options, Step
-from trainer.environment import NO_TELEMETRY
+from trainer.resources.environment import NO_TELEMETRY
 
 ROOT = Path(__file__).parents[2]
 PEERS = {"axolotl": "with_axolotl", "trl": "with_trl", "plain": "plain"}

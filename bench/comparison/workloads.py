@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from bench.peers.job import IGNORED, Row, Step
-from trainer.cache import digest
 from trainer.config import Config, load_config
 from trainer.data import Steps, load_corpus
 from trainer.data.sample import Record
 from trainer.errors import UserError
-from trainer.hub import model_folder
+from trainer.resources.hub import model_folder
+from trainer.utils.files import digest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Qwen3.5-9B at an eighth of its width, with SmolLM2's vocabulary: 134M weights.

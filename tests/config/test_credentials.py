@@ -1,10 +1,10 @@
 import pytest
 
 from trainer.config import Config
-from trainer.credentials import MASKED, holds_credential, masked
+from trainer.data.render.jinja import with_defaults
 from trainer.data.render.masked_defaults import check_unmasked, mask_defaults
-from trainer.data.render.template import with_defaults
 from trainer.errors import UserError
+from trainer.utils.credentials import MASKED, holds_credential, masked
 
 SECRET = "hunter2hunter2hunter2hunter2hunter2"
 

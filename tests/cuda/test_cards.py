@@ -8,8 +8,8 @@ import pytest
 from tests.nullgpu import measure
 from tests.nullgpu.calls import Cases
 from tests.nullgpu.weightless import weightless_learner
-from trainer.batch import Datum
 from trainer.errors import UserError
+from trainer.learner.batch import Datum
 
 CARDS = ["a100", "rtx4090", "b200"]
 LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.nullgpu import environment
-from trainer import devices
+from trainer.distributed import devices
 from trainer.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("nullgpu")
-CHOOSE = "from trainer.devices import local_device; print(local_device())"
+CHOOSE = "from trainer.distributed.devices import local_device; print(local_device())"
 RELEASE = torch.__version__.partition("+")[0]
 
 

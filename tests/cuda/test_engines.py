@@ -10,11 +10,11 @@ import torch
 from tests import tiny
 from tests.nullgpu import Counts, counts, measure
 from tests.nullgpu.calls import Cases
-from trainer.batch import Datum
 from trainer.checkpoint.state import load_state, save_state
 from trainer.config import load_config
-from trainer.distributed import Job
-from trainer.learner import Learner
+from trainer.distributed.job import Job
+from trainer.learner.batch import Datum
+from trainer.learner.learner import Learner
 
 RANKS, LENGTH = 2, 64
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}

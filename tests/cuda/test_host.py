@@ -13,13 +13,13 @@ from tests import plain, tiny
 from tests.nullgpu import counts, measure
 from tests.nullgpu.calls import Cases
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.state import Stage
+from trainer.checkpoint.state import HostSnapshot
 from trainer.config import load_config
-from trainer.distributed import Job
+from trainer.distributed.job import Job
 from trainer.engines import rules
+from trainer.engines.pinned import host_zeros
 from trainer.errors import UserError
-from trainer.learner import Learner
-from trainer.pinned import host_zeros
+from trainer.learner.learner import Learner
 from trainer.planner import Workload
 from trainer.planner.cluster import Cluster
 from trainer.planner.report import Planner
@@ -80,12 +80,12 @@ def observe(case, folder):
     with (
         patch.object(rule, "_fused", note_threads),
         patch("os.sched_getaffinity", lambda _: range(CORES)),
-        patch("trainer.environment.CPU_QUOTA", Path(os.devnull)),
+        patch("trainer.resources.environment.CPU_QUOTA", Path(os.devnull)),
     ):
         step = measure(learner.optim_step)
     borrowed, state = torch.cuda.max_memory_allocated() - allocated, counts().pinned_bytes - before
 
-    unstaged, stage = counts().pinned_bytes, Stage(learner, BaseModel.of(config), None)
+    unstaged, stage = counts().pinned_bytes, HostSnapshot(learner, BaseModel.of(config), None)
     stage.capture(Path(folder, "never-written"), {})
     moments = [piece.values for pieces in engine.optimizer.state().values() for piece in pieces.values()]
     groups = torch.distributed.distributed_c10d._world.pg_map

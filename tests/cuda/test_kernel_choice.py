@@ -16,12 +16,12 @@ from tests.cuda import flash_extra
 from tests.data.hub_server import Handler, Hub
 from tests.nullgpu import environment, measure
 from tests.nullgpu.calls import call
-from trainer import hub
 from trainer.config import load_config
-from trainer.distributed import World
+from trainer.distributed.job import World
 from trainer.kernels import check
 from trainer.kernels.choose import choose_kernels
 from trainer.kernels.layout import Layout
+from trainer.resources import hub
 
 pytestmark = pytest.mark.usefixtures("nullgpu")
 

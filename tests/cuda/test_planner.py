@@ -11,7 +11,7 @@ from bench import memory
 from tests.nullgpu import counts
 from tests.nullgpu.calls import Cases, call
 from tests.nullgpu.weightless import weightless_learner
-from trainer.batch import Datum
+from trainer.learner.batch import Datum
 from trainer.planner import Workload
 
 ROLLOUTS = Workload(4096, typical=1000, shared=0.7, rows_per_token=4)

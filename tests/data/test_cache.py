@@ -14,9 +14,9 @@ import pytest
 from tests import tiny
 from tests.damage import HARMS, damage
 from tests.data.helpers import chat, tokens
-from trainer import digests
 from trainer.data import build, load_corpus
 from trainer.errors import UserError
+from trainer.utils import digests
 
 ROWS = [chat("Q", "<think>R</think>A", "More", "B"), chat("P", "C")]
 FORK = multiprocessing.get_context("fork")

@@ -14,10 +14,11 @@ from huggingface_hub import constants
 
 from tests.data.helpers import chat, jsonl
 from tests.data.hub_server import Hub
-from trainer import environment, hub
 from trainer.api import Learner
 from trainer.config import Config, load_config
+from trainer.data import lookup
 from trainer.errors import UserError
+from trainer.resources import environment, hub
 
 CARD = b"""---
 configs:
@@ -36,9 +37,10 @@ JOB = [
     "data.subset=easy",
     "data.limit=3",
 ]
-CHECK = "from trainer import config, environment, hub; import sys; c = config.load_config(sys.argv[1:]); "
-CHECK += "environment.configure(c); hub.check_local(c)"
-SMALL = CHECK.replace("check_local(c)", "model_folder(c, weights=False)")
+CHECK = "from trainer import config; from trainer.resources import environment, hub; import sys; "
+CHECK += "c = config.load_config(sys.argv[1:]); environment.configure(c); from trainer.data import lookup; "
+CHECK += "lookup.check_local(c)"
+SMALL = CHECK.replace("lookup.check_local(c)", "hub.model_folder(c, weights=False)")
 
 
 def data_set(answer):
@@ -131,9 +133,9 @@ def test_a_hub_that_never_answers_is_given_up_on(run):
 
 def test_what_a_local_job_lacks_is_named(settings, write, model, tmp_path):
     own = shutil.copytree(model, tmp_path / "model")
-    hub.check_local(settings(write([chat("Q", "A")]), model=own))
+    lookup.check_local(settings(write([chat("Q", "A")]), model=own))
     with pytest.raises(UserError, match=r"Found no .* at gone\.jsonl"):
-        hub.check_local(settings("gone.jsonl", model=own))
+        lookup.check_local(settings("gone.jsonl", model=own))
     (shard := sorted(own.glob("*.safetensors"))[1]).unlink()
     assert hub.model_folder(settings(None, model=own), weights=False) == own
     with pytest.raises(UserError, match=f"lacks {shard.name}"):

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pytest
 
 from tests.data.helpers import chat, tokens
-from trainer import hub
-from trainer.cache import read_note, write_note
 from trainer.cli import submit
 from trainer.config import Config
 from trainer.config.data import Source
 from trainer.data import sources
 from trainer.data.sources import dataset_repo
 from trainer.errors import UserError
+from trainer.resources import hub
+from trainer.utils.files import read_note, write_note
 
 ROWS = [chat("Q", "A"), chat("P", "B")]
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tests import plain
-from trainer.distributed import Job
+from trainer.distributed.job import Job
 
 
 def uneven_rows():

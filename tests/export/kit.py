@@ -20,7 +20,7 @@ from trainer.checkpoint.state import save_state
 from trainer.checkpoint.store import Checkpoint
 from trainer.config import load_config
 from trainer.data import Serving
-from trainer.distributed import Job
+from trainer.distributed.job import Job
 
 DATA = plain.forest()[1:2]
 SERVING = Serving(tiny.template("qwen3_5_think"), [257], [], True)

@@ -5,9 +5,9 @@ import json
 import torch
 
 from tests.export import kit
+from trainer.cli.scoring import score
 from trainer.config import load_config
-from trainer.distributed import Job
-from trainer.evaluation import score
+from trainer.distributed.job import Job
 
 CASES = [(engine, adapter) for engine in ("fsdp", "zero3") for adapter in ("lora", "none")]
 

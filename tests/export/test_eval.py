@@ -15,9 +15,9 @@ import trainer.cli.train
 from tests import tiny
 from tests.data.helpers import chat, jsonl
 from tests.export import kit
-from trainer.checkpoint.export import export
 from trainer.checkpoint.store import find_checkpoint
 from trainer.errors import UserError
+from trainer.export.write import export
 
 
 @pytest.fixture(scope="module")

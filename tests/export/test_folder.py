@@ -14,11 +14,12 @@ from huggingface_hub import ModelCard
 
 from tests import published, tiny
 from tests.export import kit
-from trainer.checkpoint.export import export
-from trainer.checkpoint.store import Checkpoint, draft_of
+from trainer.checkpoint.store import Checkpoint
 from trainer.cli import export as command
 from trainer.data import Serving
 from trainer.errors import UserError
+from trainer.export.write import export
+from trainer.utils.files import draft_of
 
 
 def files(folder):

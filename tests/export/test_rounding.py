@@ -7,11 +7,12 @@ import torch
 
 from tests import plain, published, tiny
 from tests.export import kit
-from trainer.checkpoint import export_model, rounding
-from trainer.checkpoint.export import export
 from trainer.checkpoint.state import save_state
 from trainer.checkpoint.store import Checkpoint
 from trainer.errors import UserError
+from trainer.export import model as export_model
+from trainer.export import rounding
+from trainer.export.write import export
 
 DTYPES = [torch.bfloat16, torch.float16]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05}

@@ -6,8 +6,8 @@ import torch
 from tests import published
 from tests.export import kit, ranks
 from tests.launching import Ranks
-from trainer.checkpoint.export import export
 from trainer.checkpoint.store import Checkpoint
+from trainer.export.write import export
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests import plain, published
 from tests.export import kit
-from trainer.checkpoint import export_model
-from trainer.checkpoint.export import export
+from trainer.export import model as export_model
+from trainer.export.write import export
 from trainer.model.qwen3_5 import KEPT_IN_FP32
 
 FULL, ALL, ROWS = "adapter=none", "adapter.embeddings=all", "adapter.token_ids=[200,0,1]"

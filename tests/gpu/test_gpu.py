@@ -6,13 +6,13 @@ import torch
 
 from tests import plain, tiny
 from tests.engines import ranks
-from trainer import hub
 from trainer.config import Config
-from trainer.distributed import Job
+from trainer.distributed.job import Job
 from trainer.errors import UserError
 from trainer.kernels import check, choose
 from trainer.kernels.layout import Kernels
 from trainer.kernels.varlen import Flash3
+from trainer.resources import hub
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

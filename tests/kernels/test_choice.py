@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from trainer import hub
 from trainer.checkpoint.changes import Changes
 from trainer.config import Config, load_config
-from trainer.distributed import World
+from trainer.distributed.job import World
 from trainer.errors import UserError
 from trainer.kernels import choose
 from trainer.kernels.check import AttentionShape, DeltaShape
 from trainer.kernels.layout import Kernels
+from trainer.resources import hub
 
 HEADS, DELTA = AttentionShape(32, 8, 128, False), DeltaShape(32, 128, 16, 128, 4)
 AMPERE, ADA, HOPPER, BLACKWELL, RTX_BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)

@@ -12,7 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels import flash_mock
-from trainer.kernels import attention, check, head, recurrent, tiling, varlen
+from trainer.kernels import attention, check, head, recurrent, varlen
+from trainer.kernels.cpu import tiling
 from trainer.kernels.layout import Kernels, Layout
 
 CPU = torch.device("cpu")

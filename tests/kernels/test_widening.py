@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from trainer.kernels import lora
-from trainer.kernels.widening import widen_products
+from trainer.kernels.cpu.widening import widen_products
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -10,7 +10,7 @@ import torch
 from tests import plain
 from tests.launching import Ranks
 from trainer.api import Datum, Learner, UserError, load_config
-from trainer.objectives import cross_entropy
+from trainer.learner.losses import cross_entropy
 
 DATA = plain.forest()[-3:]
 DATA_DIFFERS = "the data differs between ranks 0 and 1. Give every rank the whole batch"

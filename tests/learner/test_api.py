@@ -107,6 +107,6 @@ def test_the_probe_fails_on_an_adapter_that_is_not_applied(tiny_model, monkeypat
     if where == "in training":
         monkeypatch.setattr(LoraLinear, "project", Projection.project)
     else:
-        monkeypatch.setattr("trainer.checkpoint.start.Start.load", lambda *_: None)
+        monkeypatch.setattr("trainer.training.start.Start.load", lambda *_: None)
     with pytest.raises(SystemExit, match="did not move" if where == "in training" else "reloads to values that differ"):
         main(["probe", f"model.path={tiny_model('llama')}"])

@@ -8,7 +8,7 @@ import trl
 from tests import plain, tiny
 from trainer.cli import main
 from trainer.data import Steps, load_corpus
-from trainer.reference import build_task
+from trainer.objectives.reference import build_task
 
 PAIRS = [(f"What is {n} + {n}?", f"It is {2 * n}.", f"It is surely {2 * n + 1}, I think.") for n in range(6)]
 

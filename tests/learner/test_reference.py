@@ -11,10 +11,10 @@ from tests import plain, tiny
 from tests.launching import train
 from tests.resume import faults, kit
 from trainer.data import Steps, load_corpus
-from trainer.reference import build_task, is_scored
-from trainer.reference_scores import DamagedScores, ReferenceScores
-from trainer.run import Run, evaluate
-from trainer.stopping import STOPPED_EXIT_CODE as STOPPED
+from trainer.distributed.stopping import STOPPED_EXIT_CODE as STOPPED
+from trainer.objectives.reference import build_task, is_scored
+from trainer.objectives.reference_scores import DamagedScores, ReferenceScores
+from trainer.training.step import Run, evaluate
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +125,11 @@ def damaged(undamaged, run, kind):
 def test_a_damaged_file_is_scored_again_under_the_starting_weights(undamaged, tmp_path, kind):
     job = damaged(undamaged, tmp_path / "run", kind)
     if kind == "missing":  # a file that is sound but incomplete needs those weights too
-        train(job, before=faults.at("trainer.reference:answer_logprobs", faults.send(signal.SIGTERM), 2), code=STOPPED)
+        train(
+            job,
+            before=faults.at("trainer.objectives.reference:answer_logprobs", faults.send(signal.SIGTERM), 2),
+            code=STOPPED,
+        )
     train(job)
     kit.assert_identical(tmp_path / "run", undamaged[1] / "whole")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.metrics.made_up import config_for
-from trainer.hardware import GPUS, gpu_by_name
 from trainer.metrics import MemoryMeter, RankStats, profiled
+from trainer.utils.gpus import GPUS, gpu_by_name
 
 SIZE = 200 * 2**20
 

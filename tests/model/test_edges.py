@@ -11,14 +11,14 @@ import transformers
 
 from tests import plain, tiny
 from tests.data.helpers import chat, jsonl
-from trainer.batch import Batch
 from trainer.config import load_config
 from trainer.data import load_corpus
 from trainer.errors import UserError
 from trainer.kernels import attention
 from trainer.kernels.layout import Kernels, Layout
-from trainer.model.positions import position_limit
-from trainer.objectives import cross_entropy
+from trainer.learner.batch import Batch
+from trainer.learner.losses import cross_entropy
+from trainer.resources.model_config import position_limit
 
 CPU = torch.device("cpu")
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

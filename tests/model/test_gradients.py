@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import plain, tiny
-from trainer.kernels import head, layout, tiling, varlen
+from trainer.kernels import head, layout, varlen
+from trainer.kernels.cpu import tiling
 from trainer.model.families import FAMILIES
 
 

@@ -14,12 +14,12 @@ from safetensors.torch import save_file
 import trainer.cli.train
 from tests import plain, published, tiny
 from tests.export import kit
-from trainer import hub
-from trainer.checkpoint.export import export
 from trainer.config import load_config
 from trainer.errors import UserError
+from trainer.export.write import export
 from trainer.model.build import open_model
 from trainer.model.weights import BaseWeights
+from trainer.resources import hub
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import transformers
 
 from tests import plain, published, tiny
 from tests.export import kit
-from trainer.checkpoint.export import export
 from trainer.config import load_config
 from trainer.data import load_corpus
 from trainer.errors import UserError
-from trainer.model_config import context_length, read_model_config
+from trainer.export.write import export
 from trainer.planner.report import plan
+from trainer.resources.model_config import context_length, read_model_config
 
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32}
 TYPED = ["model.overrides.rope_parameters.rope_type=yarn", "model.overrides.rope_parameters.factor=4"]

@@ -10,15 +10,15 @@ import transformers
 from tests import plain, tiny
 from tests.data.helpers import jsonl
 from tests.export import kit
-from trainer.checkpoint.export import export
 from trainer.checkpoint.state import save_state
 from trainer.checkpoint.store import Checkpoint
 from trainer.config import load_config
 from trainer.data import load_corpus
 from trainer.errors import UserError
-from trainer.learner import Learner
+from trainer.export.write import export
+from trainer.learner.learner import Learner
 from trainer.model.embeddings import settle_embeddings
-from trainer.tasks import datum_of
+from trainer.objectives.sft import datum_of
 
 START, END, THINK, UNTHINK = 256, 257, 259, 260
 CHAT = [{"role": "user", "content": "Jar?"}, {"role": "assistant", "reasoning_content": "Look.", "content": "Full."}]

@@ -22,7 +22,7 @@ CHILD = """
 import pickle, sys
 from pathlib import Path
 from trainer.config import Config
-from trainer.environment import configure
+from trainer.resources.environment import configure
 configure(Config())
 function, args = pickle.loads(Path(sys.argv[1]).read_bytes())
 Path(sys.argv[2]).write_bytes(pickle.dumps(function(*args)))

@@ -13,11 +13,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from bench.shapes import save_shape
 from trainer.config import load_config
-from trainer.distributed import World
-from trainer.environment import configure
-from trainer.learner import Learner
+from trainer.distributed.job import World
+from trainer.learner.learner import Learner
 from trainer.model.build import build_scorer
 from trainer.planner import Workload
+from trainer.resources.environment import configure
 
 T = TypeVar("T")
 RANKS_PER_NODE = 8

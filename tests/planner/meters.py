@@ -7,14 +7,14 @@ from torch.profiler import ProfilerActivity, profile
 from bench.shapes import RandomWeights
 from tests import tiny
 from trainer.config import load_config
-from trainer.distributed import Job
-from trainer.learner import Learner
+from trainer.distributed.job import Job
+from trainer.learner.learner import Learner
+from trainer.learner.losses import cross_entropy
+from trainer.learner.worst_case import largest_batch
 from trainer.model.build import adapt, compute_dtype
 from trainer.model.skeleton import build_skeleton
-from trainer.objectives import cross_entropy
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import CPU, Cluster
-from trainer.planner.largest import largest_batch
 from trainer.planner.memory import MemoryModel
 
 SHAPE = {"hidden_size": 192, "intermediate_size": 704, "num_attention_heads": 6, "head_dim": 48, "vocab_size": 300}

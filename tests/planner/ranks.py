@@ -10,9 +10,9 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from tests.planner.meters import Allocator, Small, cpus
-from trainer.distributed import Job
+from trainer.distributed.job import Job
+from trainer.learner.trial import fit
 from trainer.planner import Workload
-from trainer.planner.trial import fit
 
 WIDE = {"hidden_size": 480, "intermediate_size": 1280, "num_hidden_layers": 4}
 

@@ -5,9 +5,9 @@ import torch
 
 from bench.memory import CASES, plan_shape
 from tests.planner.meters import Allocator, Small
-from trainer.objectives import cross_entropy
+from trainer.learner.losses import cross_entropy
+from trainer.learner.worst_case import largest_batch
 from trainer.planner import Workload
-from trainer.planner.largest import largest_batch
 
 FP32, FULL, RECOMPUTE = "precision=fp32", "adapter=none", "parallel.recompute=all"
 WIDE_DELTA = {"linear_key_head_dim": 96, "linear_value_head_dim": 64, "linear_num_value_heads": 6}

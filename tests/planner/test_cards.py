@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainer.hardware import GPUS, gpu_by_properties
+from trainer.utils.gpus import GPUS, gpu_by_properties
 
 
 def card(name, capability, processors, mhz, memory_mhz, bus):

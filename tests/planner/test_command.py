@@ -10,7 +10,7 @@ from trainer.cli import plan as plan_command
 
 @pytest.fixture
 def plan(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.environment.configure", lambda config: None)
+    monkeypatch.setattr("trainer.resources.environment.configure", lambda config: None)
 
     def run(*arguments):
         capsys.readouterr()

@@ -6,12 +6,12 @@ import pytest
 
 from bench.shapes import shape_config
 from trainer.config import load_config
+from trainer.learner.worst_case import largest_batch
 from trainer.model.build import adapt, compute_dtype
 from trainer.model.skeleton import build_skeleton
 from trainer.planner import Settings, Workload
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
-from trainer.planner.largest import largest_batch
 from trainer.planner.memory import MemoryModel
 from trainer.planner.settings import CPU_TOKENS, GPU_TOKENS, choose
 

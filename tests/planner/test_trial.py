@@ -8,8 +8,8 @@ import torch
 from tests import plain
 from tests.planner.meters import Allocator, Small, cpus
 from trainer.errors import UserError
+from trainer.learner.trial import fit
 from trainer.planner import Settings, Workload
-from trainer.planner.trial import fit
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="meters the CPU's allocator")
 WORKLOAD = Workload(256)

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.render.kit import TEMPLATES, Kit, reply, user
 from trainer.data.render import words
-from trainer.data.render.encoder import Batch, Encoder
+from trainer.data.render.tokenizing import Batch, Encoder
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 SPECIAL = ["<|im_start|>", "<|im_end|>"]

@@ -6,8 +6,8 @@ import random
 
 import torch
 
-from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.store import find_checkpoint
+from trainer.resources.run_paths import checkpoint_paths
 
 # 22 records, 5 a step: two epochs of 5 steps, the last of each short.
 SETTINGS = [

@@ -23,10 +23,10 @@ from tests import tiny
 from tests.damage import HARMS, damage
 from tests.export.kit import run_command
 from tests.resume import kit
-from trainer.distributed import Job
+from trainer.distributed.job import Job
 from trainer.errors import UserError
 from trainer.metrics.writer import Writer
-from trainer.run import Run
+from trainer.training.step import Run
 
 SEEDS = range(int(os.environ.get("ESPALIER_DAMAGE_SEEDS", 1)))
 COMMON = "model.path=base compile=off adapter.rank=2 train.batch_size=2 optim.lr=0.01 checkpoint.every_steps=1"

@@ -9,7 +9,7 @@ from tests.launching import train
 from tests.resume import faults
 from trainer.config import Config
 from trainer.errors import UserError
-from trainer.slurm.carrying_on import check_progress
+from trainer.slurm.requeue import check_progress
 
 
 def test_shell_lines_are_nowhere_in_the_folder(job, run):

@@ -14,9 +14,9 @@ import pytest
 import trainer.cli.train
 from tests.export.kit import run_command
 from tests.resume import kit
-from trainer.checkpoint.export import export
 from trainer.checkpoint.store import find_checkpoint
 from trainer.errors import UserError
+from trainer.export.write import export
 
 COMMON = "model.path=base compile=off adapter.rank=2 adapter.targets=[q_proj,up_proj] train.batch_size=2 "
 COMMON += "optim.lr=0.01 optim.schedule=constant"
@@ -54,7 +54,7 @@ def test_it_is_finished_and_its_export_is_still_that_export(name):
 
 def test_it_goes_on_with_its_reference_and_gains_the_full_digests(monkeypatch):
     said, references = [], list(Path("dpo").glob("reference-*"))
-    monkeypatch.setattr(logging.getLogger("trainer.reference"), "info", lambda text, *_: said.append(text))
+    monkeypatch.setattr(logging.getLogger("trainer.objectives.reference"), "info", lambda text, *_: said.append(text))
     train("dpo", *LONGER)
     train("dpo", "train.epochs=3", "train.extend=true")
     assert list(Path("dpo").glob("reference-*")) == references

@@ -10,7 +10,7 @@ from contextlib import chdir
 from tests.launching import BIN, ENTRY, Launcher, free_port, start_training, train, wait_for
 from tests.resume import faults, kit
 from tests.resume.faults import at
-from trainer.stopping import STOPPED_EXIT_CODE as STOPPED
+from trainer.distributed.stopping import STOPPED_EXIT_CODE as STOPPED
 
 ENDLESS = ["train.max_steps=1000000", "data.eval_path=null", "parallel=fsdp"]
 
@@ -63,7 +63,7 @@ def _start_late(seconds):
 def test_a_late_rank_slow_tokenizing_and_a_slow_export_time_nothing_out(common, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     slow = [
-        at(place, faults.sleep(4), rank=0) for place in ("trainer.loop:load_corpus", "trainer.checkpoint.saver:export")
+        at(place, faults.sleep(4), rank=0) for place in ("trainer.loop:load_corpus", "trainer.training.saver:export")
     ]
     before = faults.both(functools.partial(_start_late, 2), *slow)
     train([*common, "train.max_steps=1", "parallel.timeout_minutes=0.05"], 2, before)
@@ -79,7 +79,7 @@ def test_failed_tokenizing_ends_every_rank_with_one_message(job, tmp_path):
 
 
 def test_an_error_on_one_rank_ends_those_inside_a_collective(job, run):
-    fault = at("trainer.learner:Learner.optim_step", faults.crash, 6, rank=1)
+    fault = at("trainer.learner.learner:Learner.optim_step", faults.crash, 6, rank=1)
     output = train([*job, "parallel=fsdp"], 3, fault, code=1)
     assert output.count("error on rank") == output.count("Traceback") == 1
     assert "error on rank 1" in output and "the fault that was planted" in output
@@ -94,7 +94,7 @@ def test_a_diverged_run_names_its_rows_and_keeps_its_log(job, run):
 
 
 def _impatient():
-    from trainer.checkpoint import folder
+    from trainer.training import run_folder as folder
 
     folder.LOCK_SECONDS = 0.2
     faults.no_weights()

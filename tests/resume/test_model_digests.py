@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import plain, tiny
-from trainer import digests
 from trainer.checkpoint import model_digests as hashing
 from trainer.checkpoint.base_model import BaseModel
 from trainer.config import Config
-from trainer.digests import content_digest
 from trainer.errors import UserError
+from trainer.utils import digests
+from trainer.utils.digests import content_digest
 
 
 @pytest.fixture

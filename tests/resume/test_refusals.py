@@ -13,8 +13,8 @@ from tests.resume import faults, kit
 from trainer.checkpoint.changes import Changes
 from trainer.checkpoint.store import find_checkpoint
 from trainer.config import load_config
+from trainer.distributed.stopping import STOPPED_EXIT_CODE as STOPPED
 from trainer.errors import UserError
-from trainer.stopping import STOPPED_EXIT_CODE as STOPPED
 
 
 def refusal(overrides, ranks=1):

@@ -15,7 +15,7 @@ from tests.resume import faults, kit
 from tests.resume.faults import at, stop_after
 from trainer.checkpoint.store import Checkpoint
 from trainer.cli import main
-from trainer.stopping import STOPPED_EXIT_CODE as STOPPED
+from trainer.distributed.stopping import STOPPED_EXIT_CODE as STOPPED
 
 NO_EVAL = "data.eval_path=null"
 
@@ -92,7 +92,7 @@ def test_a_snapshot_is_made_even_if_the_job_is_stopped_at_its_step(job, run, unb
     [
         ("torch.distributed.checkpoint.filesystem:_write_item", 84 + 40, 1, [2]),  # inside a rank's file
         ("trainer.checkpoint.store:_write_json", 4, 0, [2]),  # before the manifest
-        ("trainer.checkpoint.saver:remove", 1, 0, [2, 4]),
+        ("trainer.training.saver:remove", 1, 0, [2, 4]),
         ("trainer.checkpoint.store:shutil.rmtree", 1, 0, [4]),
     ],
 )
@@ -147,7 +147,7 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_over(job, run):
 
 
 def test_a_failed_export_can_be_run_alone_or_by_the_same_command(job, run, tmp_path, unbroken):
-    output = train(job, 2, at("trainer.checkpoint.export:write_adapter", faults.crash), code=1)
+    output = train(job, 2, at("trainer.export.write:write_adapter", faults.crash), code=1)
     assert f"`trainer export {run / 'checkpoint-10'} {run / 'final'}`" in output
     assert not (run / "final").exists()
 

@@ -14,12 +14,12 @@ from tests.data.helpers import jsonl
 from tests.export.kit import evaluate, read_json, run_command
 from tests.resume import kit
 from trainer.api import Learner
-from trainer.checkpoint.export import export
-from trainer.checkpoint.inheritance import preview, read_heritage
 from trainer.checkpoint.store import find_checkpoint
 from trainer.config import load_config
 from trainer.data import load_corpus
 from trainer.errors import UserError
+from trainer.export.write import export
+from trainer.training.inheritance import preview, read_heritage
 
 TOKENS = "data.add_tokens=['<plan>','</plan>']"
 FIRST = [TOKENS, "adapter.rank=3", "adapter.alpha=5", "adapter.targets=[q_proj,down_proj]", "adapter.dropout=0.1"]

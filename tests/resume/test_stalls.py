@@ -27,7 +27,7 @@ def _no_allowance():
         (2, at(WRITE, faults.hang, 2, rank=1), "checkpoint-2", [1]),
         # After an error, the exit waits for the save that has begun.
         (1, faults.both(at(WRITE, faults.hang), at(faults.STEP, faults.crash, 2)), "checkpoint-1", []),
-        (2, faults.both(_no_allowance, at("trainer.checkpoint.saver:export", faults.hang)), "final", [1, 2]),
+        (2, faults.both(_no_allowance, at("trainer.training.saver:export", faults.hang)), "final", [1, 2]),
     ],
     ids=["one of two", "alone, after an error", "export"],
 )

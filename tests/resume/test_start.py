@@ -12,12 +12,12 @@ from tests import plain, published
 from tests.launching import train
 from tests.resume import kit
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.inheritance import read_heritage, with_heritage
-from trainer.checkpoint.start import Start
 from trainer.config import load_config
 from trainer.errors import UserError
-from trainer.learner import Learner
+from trainer.learner.learner import Learner
 from trainer.model.build import open_model
+from trainer.training.inheritance import read_heritage, with_heritage
+from trainer.training.start import Start
 
 OTHER = ["adapter.rank=7", "adapter.targets=[k_proj]"]
 

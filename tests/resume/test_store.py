@@ -15,11 +15,11 @@ import xxhash
 from tests import plain
 from tests.launching import Ranks
 from tests.resume import kit
-from trainer.cache import digest
 from trainer.checkpoint import state, tensors
 from trainer.checkpoint.store import Checkpoint, Damaged, find_checkpoint, seal
 from trainer.cli import main
 from trainer.errors import UserError
+from trainer.utils.files import digest
 
 
 @pytest.fixture

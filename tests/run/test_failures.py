@@ -6,10 +6,10 @@ import torch
 import trainer.cli.train
 from tests import plain, tiny
 from tests.export import kit
-from trainer.checkpoint.export import export
 from trainer.checkpoint.state import save_state
 from trainer.checkpoint.store import Checkpoint, open_checkpoint
 from trainer.errors import UserError
+from trainer.export.write import export
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainer import environment, node_cache
 from trainer.config import Config
+from trainer.resources import environment, node_cache
 
 NAME = f"espalier-{os.getuid()}"
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from tests.launching import Ranks
 from trainer.cli import main, train
-from trainer.distributed import limit_waiting
+from trainer.distributed.job import limit_waiting
+from trainer.distributed.rank_warnings import HOLD_SECONDS
 from trainer.errors import UserError
-from trainer.rank_warnings import HOLD_SECONDS
 
 log = logging.getLogger("trainer.test")
 

@@ -6,11 +6,11 @@ from tests import tiny
 from tests.launching import train
 from tests.resume.faults import stop_after
 from tests.resume.kit import history, write_chats
+from trainer.cli.scoring import score
 from trainer.config import load_config
-from trainer.distributed import Job
+from trainer.distributed.job import Job
+from trainer.distributed.stopping import STOPPED_EXIT_CODE
 from trainer.errors import UserError
-from trainer.evaluation import score
-from trainer.stopping import STOPPED_EXIT_CODE
 
 SECRET = "hunter2-hunter2"
 KEY = f"+data.template_args.api_key={SECRET}"

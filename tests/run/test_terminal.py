@@ -7,8 +7,8 @@ import warnings
 import pytest
 
 from trainer.cli import main
-from trainer.cli.terminal import reporting
 from trainer.errors import UserError
+from trainer.utils.terminal import reporting
 
 ESCAPES = "\x1b]0;title\x07\x9b2J\r\u202e"
 SPELLED = r"\x1b]0;title\x07\x9b2J\r\u202e"

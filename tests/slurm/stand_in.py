@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from trainer.distributed.stopping import STOPPED_EXIT_CODE, StopRequests
 from trainer.slurm import node
-from trainer.stopping import STOPPED_EXIT_CODE, StopRequests
 
 
 def rank(arguments):

@@ -6,11 +6,11 @@ import time
 import pytest
 
 from trainer.config import load_config
-from trainer.stopping import SIGNALS, StopRequests
+from trainer.distributed.stopping import SIGNALS, StopRequests
 
 PRELUDE = """
 import multiprocessing, signal, sys, time
-from trainer import stopping
+from trainer.distributed import stopping
 from trainer.config import Config
 stops = stopping.StopRequests(Config())
 """

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from tests.launching import BIN, train
 from tests.slurm.cluster import wait_for
-from trainer.checkpoint.paths import checkpoint_paths
+from trainer.resources.run_paths import checkpoint_paths
 
 STEPS = 40
 SETTINGS = [

@@ -1,1 +1,1 @@
-"""Saving, resuming and exporting."""
+"""The stored format of a learner's state."""

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from trainer.cache import digest
 from trainer.checkpoint.model_digests import CONFIGS, Ranks, model_digests, sampled_identity
 from trainer.checkpoint.records import damaged_export, export_check
 from trainer.config import Config
 from trainer.errors import UserError
-from trainer.hub import model_folder, model_repo
+from trainer.resources.hub import model_folder, model_repo
+from trainer.utils.files import digest
 
 CHANGES_SHOWN = 3
 

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, Protocol
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from trainer.cache import digest
-from trainer.digests import Stamp, content_digest
 from trainer.errors import UserError
-from trainer.hub import INDEX, SMALL_FILES, weight_files
+from trainer.resources.hub import INDEX, SMALL_FILES, weight_files
+from trainer.utils.digests import Stamp, content_digest
+from trainer.utils.files import digest
 
 BLOCK = 1 << 19  # bytes; it stays in a core's cache between the read and the hash. Stored digests depend on it.
 TASK_BLOCKS = 64

@@ -8,9 +8,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from trainer.cache import digest, write_atomically
-from trainer.digests import content_digest, folder_digests
 from trainer.errors import UserError
+from trainer.utils.digests import content_digest, folder_digests
+from trainer.utils.files import digest, write_atomically
 
 EXPORT_RECORD, FINISHED = "export.json", "finished.json"
 CARD = "README.md"

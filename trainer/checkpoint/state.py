@@ -12,23 +12,24 @@ from typing import Any
 
 import torch
 
-from trainer.agreement import agree, agreeing
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import Changes
-from trainer.checkpoint.store import WEIGHTS, Checkpoint, draft_of, open_checkpoint, seal
+from trainer.checkpoint.store import WEIGHTS, Checkpoint, open_checkpoint, seal
 from trainer.checkpoint.tensors import Chunk, write_chunks
 from trainer.checkpoint.watchdog import ending_on_stall
 from trainer.data import Serving
-from trainer.distributed import World
+from trainer.distributed.agreement import agree, agreeing
+from trainer.distributed.job import World
 from trainer.engines import Piece
+from trainer.engines.pinned import host_zeros
 from trainer.errors import UserError
-from trainer.learner import Learner
-from trainer.pinned import host_zeros
+from trainer.learner.learner import Learner
+from trainer.utils.files import draft_of
 
 CHUNK_ELEMENTS = 2**24  # a reader holds one chunk at a time
 
 
-class Stage:
+class HostSnapshot:
     """A copy of this rank's share of the state in host memory, which can be written while training goes on."""
 
     def __init__(self, learner: Learner, base: BaseModel, serving: Serving | None) -> None:
@@ -125,10 +126,10 @@ def save_state(learner: Learner, path: Path, serving: Serving | None = None, bas
     path = Path(path).expanduser()
     if learner.world.gather(path.exists())[0]:
         raise UserError(f"{path} exists already. Give the checkpoint a new name.")
-    stage = Stage(learner, base or BaseModel.of(learner.config, learner.world), serving)
-    stage.capture(path, {})
+    host_copy = HostSnapshot(learner, base or BaseModel.of(learner.config, learner.world), serving)
+    host_copy.capture(path, {})
     with ending_on_stall(learner.world, path, learner.config.parallel.timeout_minutes):
-        stage.write(learner.world.aside())
+        host_copy.write(learner.world.aside())
 
 
 def load_state(learner: Learner, path: Path, optimizer: bool = True, base: BaseModel | None = None) -> Checkpoint:

@@ -3,9 +3,6 @@
 import json
 import logging
 import math
-import os
-import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,20 +14,19 @@ import torch
 import xxhash
 from torch import Tensor
 
-from trainer.cache import digest
 from trainer.checkpoint.base_model import BaseModel
-from trainer.checkpoint.paths import checkpoint_paths
 from trainer.checkpoint.tensors import METADATA, Receipt, Tensors, write_metadata
 from trainer.config import Config
 from trainer.data import Serving
 from trainer.errors import UserError
+from trainer.resources.run_paths import checkpoint_paths
+from trainer.utils.files import digest, publish, sync
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2  # format 1 lacks the manifest's own checksum, and the digests of the base model's parts
 MANIFEST, CONTENTS = "manifest.json", "state.json"
 WEIGHTS = "weights"  # the other kinds of tensor are the optimizer's
-DRAFTS = ".*.draft"  # folders that are being written or removed
 
 
 class Damaged(UserError):
@@ -163,11 +159,6 @@ def modules_with(weights: Iterable[str], leaf: str) -> list[str]:
     return [name.removesuffix(f".{leaf}") for name in weights if name.endswith(f".{leaf}")]
 
 
-def draft_of(path: Path) -> Path:
-    """A new hidden name beside `path`."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
-
-
 def seal(draft: Path, path: Path, receipts: list[Receipt], contents: dict[str, Any]) -> None:
     """Complete a draft that all ranks have written to. It gets its name only once all of it is on the disk."""
     files = sorted({result.storage_data.relative_path for receipt in receipts for result in receipt.results})
@@ -178,14 +169,7 @@ def seal(draft: Path, path: Path, receipts: list[Receipt], contents: dict[str, A
     checksums = {name: _checksum(draft / name) for name in (CONTENTS, METADATA)}
     manifest = {"format": FORMAT, "sizes": sizes, "checksums": checksums}
     _write_json(draft / MANIFEST, manifest | {"checksum": digest(manifest)})
-    sync(draft)
-    draft.rename(path)
-    sync(path.parent)
-
-
-def remove(path: Path) -> None:
-    """It loses its name first, so that a kill leaves no half of a checkpoint in view."""
-    shutil.rmtree(path.rename(draft_of(path)), ignore_errors=True)
+    publish(draft, path)
 
 
 def _checksum(path: Path) -> str:
@@ -195,11 +179,3 @@ def _checksum(path: Path) -> str:
 def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value))
     sync(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

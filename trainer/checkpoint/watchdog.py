@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainer.checkpoint.store import DRAFTS
-from trainer.distributed import World
+from trainer.distributed.job import World
+from trainer.utils.files import DRAFTS
 
 CHECKS = 10  # within one time limit
 EXPORT_START_MINUTES = 0.5  # an export builds the model's skeleton before it writes anything

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trainer.cli.terminal import Parser, reporting
+from trainer.utils.terminal import Parser, reporting
 
 COMMANDS = {
     "train": "train on every local GPU, or resume the run",
@@ -27,10 +27,7 @@ COMMANDS = {
 def command_parser(command: str, overrides: bool = True) -> argparse.ArgumentParser:
     """A command's argument parser. Read it with `parse_intermixed_args`, so that flags can stand anywhere."""
     parser = Parser(prog=f"trainer {command}", description=COMMANDS[command])
-    if overrides:
-        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides, e.g. +exp=demo")
-        parser.add_argument("--config-dir", help="a folder of your own configs, such as exp/mine.yaml")
-    return parser
+    return parser.with_overrides() if overrides else parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from trainer.cli.ranks import run_on_ranks
 from trainer.config import Config
 
 if TYPE_CHECKING:
-    from trainer.distributed import Job
+    from trainer.distributed.job import Job
 
 
 def main(argv: list[str]) -> None:
@@ -23,7 +23,7 @@ def _spelled_out(word: str, before: str) -> str:
 
 
 def _score(words: list[str], config: Config, job: "Job") -> None:
-    from trainer.evaluation import score
+    from trainer.cli.scoring import score
 
     metrics = score(config, job, words)
     if job.rank == 0:

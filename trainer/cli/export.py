@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainer.cli import command_parser
-from trainer.text import printable
+from trainer.utils.text import printable
 
 WRITTEN = {"adapter": "adapter", "merged": "merged model", "full": "model"}
 
@@ -16,8 +16,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--base", type=Path, metavar="FOLDER", help="the base model, if it has moved since training")
     args = parser.parse_args(argv)
 
-    from trainer.checkpoint.export import export, kind_of
     from trainer.checkpoint.store import open_checkpoint
+    from trainer.export.write import export, kind_of
 
     base = args.base and args.base.expanduser().absolute()
     checkpoint = open_checkpoint(args.source)

@@ -7,10 +7,10 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from trainer import environment
 from trainer.cli import command_parser
 from trainer.config import load_config
-from trainer.text import printable
+from trainer.resources import environment
+from trainer.utils.text import printable
 
 BAR = 40
 SPAN = 1200  # characters of one span that are shown without --full
@@ -28,12 +28,12 @@ def main(argv: list[str]) -> None:
     config = load_config(args.overrides, args.config_dir)
     environment.configure(config)
 
-    from trainer.checkpoint.inheritance import preview
     from trainer.data import load_corpus
     from trainer.data.inspection import inspect_corpus
     from trainer.data.summary import describe
     from trainer.data.tokenizer import load_tokenizer
-    from trainer.hub import model_folder
+    from trainer.resources.hub import model_folder
+    from trainer.training.inheritance import preview
 
     config = preview(config)
     corpus = load_corpus(config)

@@ -6,12 +6,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer import environment
 from trainer.cli import command_parser
 from trainer.config import Config, load_config
 from trainer.config.plan import size_in_bytes
-from trainer.hardware import GPUS, nearest_pcie_gpu
-from trainer.text import for_terminal
+from trainer.resources import environment
+from trainer.utils.gpus import GPUS, nearest_pcie_gpu
+from trainer.utils.text import for_terminal
 
 if TYPE_CHECKING:
     from trainer.planner import Workload
@@ -27,9 +27,9 @@ def main(argv: list[str]) -> None:
     config = load_config(args.overrides, args.config_dir)
     environment.configure(config)
 
-    from trainer.checkpoint.inheritance import preview
-    from trainer.hub import model_folder
     from trainer.planner.report import plan
+    from trainer.resources.hub import model_folder
+    from trainer.training.inheritance import preview
 
     config = preview(config)
     folder = model_folder(config, weights=False)
@@ -55,7 +55,7 @@ def _is_quick(config: Config, folder: Path) -> bool:
 
 def _read_data(config: Config) -> "Workload":
     from trainer.data import Steps, load_corpus
-    from trainer.run import workload
+    from trainer.training.step import workload
 
     corpus = load_corpus(config)
     return workload(corpus, Steps(corpus, config))

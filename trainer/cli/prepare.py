@@ -2,12 +2,12 @@
 
 import logging
 
-from trainer import environment
-from trainer.checkpoint.inheritance import has_begun, run_heritage, with_heritage
 from trainer.cli import command_parser
 from trainer.config import load_config
 from trainer.errors import UserError
-from trainer.text import show
+from trainer.resources import environment
+from trainer.training.inheritance import has_begun, run_heritage, with_heritage
+from trainer.utils.text import show
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +19,9 @@ def main(argv: list[str]) -> None:
     config = load_config(args.overrides, args.config_dir)
     environment.configure(config)
 
-    from trainer import hub
     from trainer.data import load_corpus
     from trainer.data.sources import dataset_repo
+    from trainer.resources import hub
 
     def pin(*repos: hub.Repo | None) -> None:
         for repo in dict.fromkeys(filter(None, repos)):

@@ -8,7 +8,7 @@ from trainer.config import Config
 from trainer.errors import UserError
 
 if TYPE_CHECKING:
-    from trainer.distributed import Job
+    from trainer.distributed.job import Job
 
 
 def main(argv: list[str]) -> None:
@@ -16,8 +16,8 @@ def main(argv: list[str]) -> None:
 
 
 def _probe(config: Config, job: "Job") -> None:
-    from trainer.hub import model_folder
-    from trainer.probe import probe
+    from trainer.cli.probe_checks import probe
+    from trainer.resources.hub import model_folder
 
     model_folder(config)  # before the ranks connect, so that a long download times nothing out
     findings = probe(config, job.connect())

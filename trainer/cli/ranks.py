@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from trainer.cli import command_parser
 from trainer.config import Config, load_config
-from trainer.environment import configure
+from trainer.distributed.stopping import SIGNALS, STOPPED_EXIT_CODE, StopRequests
 from trainer.errors import UserError
-from trainer.interpreter import module_command
-from trainer.stopping import SIGNALS, STOPPED_EXIT_CODE, StopRequests
+from trainer.resources.environment import configure
+from trainer.utils.interpreter import module_command
 
 if TYPE_CHECKING:
-    from trainer.distributed import Job
+    from trainer.distributed.job import Job
 
 SHUTDOWN_SECONDS = 3600  # torchrun kills its workers this long after a signal; its own 30 s cuts a save short
 
@@ -29,13 +29,13 @@ def run_on_ranks(command: str, argv: list[str], work: Callable[[Config, "Job"], 
         configure(config)
         import torch
 
-        from trainer.devices import local_device, usable_gpus
+        from trainer.distributed.devices import local_device, usable_gpus
 
         if "RANK" not in os.environ and usable_gpus() > 1 and not stops.reason(-math.inf):
             launch([command, *argv], usable_gpus())
             return
 
-        from trainer.distributed import Job
+        from trainer.distributed.job import Job
 
         job = Job(config.parallel.timeout_minutes, stops)
         with job.failing_together():

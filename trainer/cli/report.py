@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.cli import command_parser
 from trainer.errors import UserError
-from trainer.text import show
+from trainer.utils.text import show
 
 
 def main(argv: Sequence[str]) -> None:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from trainer import environment
-from trainer.checkpoint.inheritance import preview, run_heritage, with_heritage
 from trainer.cli import command_parser
+from trainer.cli.slurm_memory import MemoryRequests, is_memory_given
 from trainer.config.sweep import expand_sweep
-from trainer.credentials import holds_credential
 from trainer.errors import UserError
-from trainer.hub import check_local, model_folder
-from trainer.slurm.memory import MemoryRequests, is_memory_given
+from trainer.resources import environment
+from trainer.resources.hub import model_folder
 from trainer.slurm.script import Request
-from trainer.text import printable
+from trainer.training.inheritance import preview, run_heritage, with_heritage
+from trainer.utils.credentials import holds_credential
+from trainer.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ def main(argv: list[str]) -> None:
             raise UserError("data.path is not set, so there is nothing to train on. Give a file, a folder or a hub id.")
         with _own_environment():
             environment.configure(request.config)
+            from trainer.data.lookup import check_local  # its libraries read the environment as they are imported
+
             check_local(with_heritage(request.config, run_heritage(request.config, download=False)))
     for request in list(_with_memory(requests)):
         print(printable(f"Submitted job {request.submit()}: {request.config.run_dir}"), flush=True)

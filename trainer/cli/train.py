@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from trainer.cli.ranks import run_on_ranks
 from trainer.config import Config
-from trainer.stopping import STOPPED_EXIT_CODE
+from trainer.distributed.stopping import STOPPED_EXIT_CODE
 
 if TYPE_CHECKING:
-    from trainer.distributed import Job
+    from trainer.distributed.job import Job
 
 
 def main(argv: list[str]) -> None:

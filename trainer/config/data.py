@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from trainer.config.base import Section, Switch
-from trainer.text import printable
+from trainer.utils.text import printable
 
 
 class Columns(Section):

@@ -6,7 +6,7 @@ from pydantic import PositiveInt, field_validator
 
 from trainer.config.base import Section
 from trainer.errors import suggest
-from trainer.hardware import GPUS
+from trainer.utils.gpus import GPUS
 
 
 def size_in_bytes(text: str, bare: str = "g") -> int:

@@ -23,8 +23,8 @@ from trainer.config.plan import PlanConfig
 from trainer.config.saving import CheckpointConfig
 from trainer.config.slurm import SHELL_KEYS, SlurmConfig
 from trainer.config.tracking import ProfileConfig, WandbConfig
-from trainer.credentials import masked
 from trainer.errors import UserError
+from trainer.utils.credentials import masked
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 

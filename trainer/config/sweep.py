@@ -9,10 +9,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from trainer.cache import digest
 from trainer.config.compose import load_config
 from trainer.config.schema import Config
 from trainer.errors import UserError
+from trainer.utils.files import digest
 
 LONGEST_LABEL = 100
 

@@ -8,14 +8,14 @@ from typing import Any
 from tqdm import tqdm
 
 from trainer.config.data import Source
-from trainer.data.columns import Layouts
+from trainer.data.columns import RowLayouts
 from trainer.data.encode import Chunk, Encoder
 from trainer.data.files import file_format, read_rows
 from trainer.data.render import Renderer, RenderOptions
 from trainer.data.store import Block, write_store
 from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.data.workers import map_on_cores
-from trainer.model_config import read_model_config
+from trainer.resources.model_config import read_model_config
 
 CHUNK_ROWS = 500
 CHUNK_CHARACTERS = 1 << 19
@@ -41,7 +41,7 @@ class Builder:
         self.pairs, self.max_length = pairs, max_length
 
     def build(self, source: Source, files: list[Path], folder: Path) -> None:
-        renderer, layouts = self.renderer, Layouts(source.columns)
+        renderer, layouts = self.renderer, RowLayouts(source.columns)
         encoder = Encoder(renderer, layouts, self.pairs, self.max_length, self.facts)
         about = {
             "template": renderer.template,
@@ -54,7 +54,7 @@ class Builder:
         write_store(folder, _progress(map_on_cores(encoder, _chunks(files, layouts, source.limit))), about)
 
 
-def _chunks(files: list[Path], layouts: Layouts, limit: int | None) -> Iterator[Chunk]:
+def _chunks(files: list[Path], layouts: RowLayouts, limit: int | None) -> Iterator[Chunk]:
     for number, file in enumerate(files):
         table = file_format(file) in (".csv", ".tsv")
         chunk, size = Chunk(number, table, []), 0

@@ -46,7 +46,7 @@ SHAPES: dict[Shape, tuple[str, tuple[str, ...]]] = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     shape: Shape
     columns: dict[str, str]  # field -> the row's column
     media: list[str]
@@ -55,7 +55,7 @@ class Layout:
     ignored: list[str]
 
 
-class Layouts:
+class RowLayouts:
     """The layout for each set of column names, given the user's own names for fields."""
 
     def __init__(self, columns: Columns) -> None:
@@ -65,7 +65,7 @@ class Layouts:
     def without_ignored(self, row: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in row.items() if plain(name) not in self.ignored} if self.ignored else row
 
-    def of(self, row: dict[str, Any]) -> Layout:
+    def of(self, row: dict[str, Any]) -> RowLayout:
         """Null columns have no say, as files of mixed shapes are full of them, unless nothing else fits."""
         try:
             return self._of(tuple(name for name, value in row.items() if value is not None))
@@ -79,7 +79,7 @@ class Layouts:
             return False
         return True
 
-    def _recognise(self, names: tuple[str, ...]) -> Layout:
+    def _recognise(self, names: tuple[str, ...]) -> RowLayout:
         found = self._candidates(names)
         fitting = [shape for shape, (mark, _) in SHAPES.items() if found[mark]]
         asked = found["prompt"] or found["input"]
@@ -104,7 +104,7 @@ class Layouts:
         columns = {field: _only(field, found[field]) for field in fields if found[field]}
         media = [name for name in names if plain(name) in MEDIA]
         unused = [name for name in names if name not in columns.values()]
-        return Layout(shape, columns, media, unused, set(self.named), self.ignored)
+        return RowLayout(shape, columns, media, unused, set(self.named), self.ignored)
 
     def _candidates(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         taken = {plain(name) for name in self.named.values()}

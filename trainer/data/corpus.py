@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.cache import digest
 from trainer.config import Config
 from trainer.config.data import DataConfig, Source
 from trainer.data.columns import plain
@@ -16,6 +15,7 @@ from trainer.data.split import Part, Split
 from trainer.data.store import Store
 from trainer.data.summary import IGNORED, describe, summarize
 from trainer.errors import UserError
+from trainer.utils.files import digest
 
 BAD_ROWS_SHOWN = 5
 

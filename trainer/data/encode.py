@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from trainer.data.chat import BadRow, Chat, Unread
-from trainer.data.columns import Layouts, plain
+from trainer.data.columns import RowLayouts, plain
 from trainer.data.files import Ambiguous, Raw, parse_row
 from trainer.data.render import Renderer, Turn, merge_turns
 from trainer.data.sample import Sample
@@ -44,7 +44,7 @@ class Draft:
 @dataclass(frozen=True)
 class Encoder:
     renderer: Renderer
-    layouts: Layouts
+    layouts: RowLayouts
     pairs: bool
     max_length: int
     model: ModelFacts

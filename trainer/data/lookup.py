@@ -2,23 +2,21 @@
 
 import functools
 import logging
-import shutil
-import uuid
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from trainer.cache import digest, writing
 from trainer.config import Config
 from trainer.config.data import Source
 from trainer.data.files import file_format
 from trainer.data.sources import locate
 from trainer.data.store import Store, is_sound
-from trainer.digests import Stamp, content_digest
 from trainer.errors import UserError
-from trainer.hub import TOKENIZER_FILES, model_folder
+from trainer.resources.hub import TOKENIZER_FILES, kernel_repo, model_folder
+from trainer.utils.digests import Stamp, content_digest
+from trainer.utils.files import digest, drafting, remove, writing
 
 if TYPE_CHECKING:
     from trainer.data.build import Builder
@@ -76,29 +74,18 @@ class TokenCache:
         """`inputs` are the files that `folder` is named after, each with its `_state` at that time."""
         if folder.exists():
             log.warning("The cached tokens in %s are damaged, so they are made again.", folder)
-            folder.rename(_draft_of(folder))
-        for stale in folder.parent.glob(f"{folder.name}.draft-*"):  # no job is writing one, since we hold the lock
-            shutil.rmtree(stale, ignore_errors=True)
-        draft = _draft_of(folder)
-        draft.mkdir()
-        try:
+            remove(folder)
+        with drafting(folder) as draft:  # no other job is writing it, since we hold the lock
             self._builder.build(source, files, draft)
             if edited := next((path for path, state in inputs.items() if self._state(path) != state), None):
                 raise UserError(
                     f"{edited} changed while {source.path} was being tokenized. "
                     "Run the same command again once nothing writes to it."
                 )
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
     def _state(self, path: Path) -> tuple[str, str]:
         """A file's stamp, which shows even an edit that was undone, and the digest of its content."""
         return Stamp(path).name, content_digest(path, self.config.cache_dir)
-
-
-def _draft_of(folder: Path) -> Path:
-    return folder.with_suffix(f".draft-{uuid.uuid4().hex}")
 
 
 def render_options(config: Config) -> dict[str, Any]:
@@ -119,3 +106,14 @@ def _read_template(name: str) -> str:
         return Path(name).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"data.chat_template should name a Jinja file in UTF-8: {error}.") from None
+
+
+def check_local(config: Config) -> None:
+    """Raise a UserError unless a job could start with no network."""
+    model_folder(config, download=False)
+    if config.kernels.attention == "flash-attn-3" and (kernel := kernel_repo(config, download=False)):
+        kernel.commit()  # not its build: the job may run in a container, on another PyTorch
+    render_options(config)
+    for evaluation, sources in enumerate([config.data.train_sources, config.data.eval_sources]):
+        for source in sources:
+            locate(source, config.cache_dir, evaluation=bool(evaluation), download=False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer.data.chat import REASONING_FIELDS, BadRow, Chat, Unread, parse_chat
-from trainer.data.columns import MASKS, OPTIONAL, Layout
+from trainer.data.columns import MASKS, OPTIONAL, RowLayout
 from trainer.data.files import Number, parse_json
 from trainer.data.sample import Sample
 from trainer.data.spellings import check_messages, respell
@@ -28,7 +28,7 @@ Content = list[Chat] | str | Sample
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 
 
-def convert(row: dict[str, Any], layout: Layout, table: bool, legacy: bool = False) -> Content:
+def convert(row: dict[str, Any], layout: RowLayout, table: bool, legacy: bool = False) -> Content:
     """`table` says that the row is from a CSV or TSV file, where every value is text."""
     if media := [name for name in layout.media if row[name]]:
         raise Unread(
@@ -51,7 +51,7 @@ def convert(row: dict[str, Any], layout: Layout, table: bool, legacy: bool = Fal
     return content
 
 
-def _content(fields: Fields, row: dict[str, Any], layout: Layout) -> Content:
+def _content(fields: Fields, row: dict[str, Any], layout: RowLayout) -> Content:
     if layout.shape == "text":
         return _text(_required(fields, "text"), "text")
     if layout.shape == "tokens":

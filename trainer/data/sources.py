@@ -9,13 +9,13 @@ import re
 from pathlib import Path
 from typing import TypeVar
 
-from trainer.cache import digest, recall, write_file, write_note
 from trainer.config.data import Source
 from trainer.data.builtin import BUILTIN
 from trainer.data.files import FORMATS, file_format, read_rows
 from trainer.errors import UserError, suggest
-from trainer.hub import Repo, find_repo
-from trainer.text import printable
+from trainer.resources.hub import Repo, find_repo
+from trainer.utils.files import digest, recall, write_file, write_note
+from trainer.utils.text import printable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

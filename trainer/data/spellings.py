@@ -9,7 +9,7 @@ from typing import Any
 from warnings import catch_warnings
 
 from trainer.data.chat import CLOSE, OPEN, REASONING_FIELDS, ROLES, BadRow, Unread
-from trainer.data.columns import Layout, plain
+from trainer.data.columns import RowLayout, plain
 from trainer.data.files import Number, parse_json
 
 Fields = dict[str, Any]
@@ -33,7 +33,7 @@ _TEMPLATED = re.compile(
 )
 
 
-def respell(fields: Fields, layout: Layout, table: bool) -> Fields:
+def respell(fields: Fields, layout: RowLayout, table: bool) -> Fields:
     """A chat's or a pair's fields, with each such cell as what it stands for."""
     fields = dict(fields)
     for field in _STRUCTURED:
@@ -190,7 +190,7 @@ def _turns(text: str) -> list[dict[str, str]]:
     return turns if turns and turns[-1]["role"] == "assistant" else []
 
 
-def _reasoning_flag(fields: Fields, layout: Layout) -> None:
+def _reasoning_flag(fields: Fields, layout: RowLayout) -> None:
     word = _word(fields.get("reasoning"))
     if word in _EFFORTS:
         name = layout.columns["reasoning"]
@@ -205,7 +205,7 @@ def _word(value: Any) -> str:
     return "" if value is None else str(value)[:20].strip().lower()
 
 
-def _message(message: Any, layout: Layout) -> Any:
+def _message(message: Any, layout: RowLayout) -> Any:
     """Without its ignored fields, and without a flag in the place of reasoning."""
     if not isinstance(message, dict) or len(message) <= 2:
         return message
@@ -218,5 +218,5 @@ def _message(message: Any, layout: Layout) -> Any:
     }
 
 
-def _without(values: dict[str, Any], prefix: str, layout: Layout) -> dict[str, Any]:
+def _without(values: dict[str, Any], prefix: str, layout: RowLayout) -> dict[str, Any]:
     return {str(key): value for key, value in values.items() if f"{prefix}.{plain(str(key))}" not in layout.ignored}

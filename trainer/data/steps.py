@@ -10,6 +10,8 @@ from trainer.errors import UserError
 
 Indices = NDArray[np.int64]
 
+EVAL_STEPS = 4  # an evaluation packs this many steps' worth of records at a time
+
 
 class Steps:
     def __init__(self, corpus: Corpus, config: Config) -> None:
@@ -89,3 +91,9 @@ def _number(keys: NDArray[np.integer]) -> Indices:
     """Equal keys get equal numbers, from 0 in the order of their first appearance."""
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[inverse]
+
+
+def eval_batches(config: Config, corpus: Corpus) -> list[range]:
+    """The held-out records that are packed together, by index."""
+    indices, size = range(len(corpus.eval)), config.train.batch_size * EVAL_STEPS
+    return [indices[start : start + size] for start in indices[::size]]

@@ -13,11 +13,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from trainer.cache import read_note, write_note
 from trainer.data.sample import Sample
-from trainer.digests import content_digest
 from trainer.errors import UserError
-from trainer.text import printable
+from trainer.utils.digests import content_digest
+from trainer.utils.files import read_note, write_note
+from trainer.utils.text import printable
 
 RECORD = np.dtype(
     [

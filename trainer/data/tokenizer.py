@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.errors import UserError
-from trainer.model_config import Values, context_length, read_model_config, rejected_as, rope_tables
+from trainer.resources.model_config import (
+    Values,
+    context_length,
+    position_limit,
+    read_model_config,
+    rejected_as,
+    rope_tables,
+)
 
 
 class ModelFacts(NamedTuple):
@@ -44,15 +51,14 @@ def model_facts(folder: Path, overrides: Values | None = None) -> ModelFacts:
         eos = getattr(config, "eos_token_id", None) if eos is None or "eos_token_id" in (overrides or ()) else eos
         eos_ids = [operator.index(each) for each in ([eos] if isinstance(eos, int) else eos or [])]
     with rejected_as(f"{folder} holds no usable language model. Correct its config.json, or model.overrides"):
-        limit = None if rope_tables(config) else _position_limit(folder, overrides)
+        limit = None if rope_tables(config) else _position_limit(config)
         return ModelFacts(config.vocab_size, eos_ids, limit or context_length(config), limit)
 
 
-def _position_limit(folder: Path, overrides: Values | None) -> int | None:
+def _position_limit(config: Any) -> int | None:
     """Only the model's code says whether it has a table of positions, so this imports it."""
     import torch
+    from transformers import AutoModelForCausalLM
 
-    from trainer.model.positions import position_limit
-    from trainer.model.skeleton import build_skeleton, read_text_config
-
-    return position_limit(build_skeleton(read_text_config(folder, overrides), torch.float32))
+    with torch.device("meta"):
+        return position_limit(AutoModelForCausalLM.from_config(config))

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from trainer.data.chat import ROLES, BadRow, Chat, Unread
-from trainer.data.columns import MASKS, NAMES, Layout, plain
+from trainer.data.columns import MASKS, NAMES, RowLayout, plain
 from trainer.data.spellings import ANSWERS, role_of, texts
 
 _PER_TOKEN = re.compile("mask|label|loss|weight")
@@ -95,7 +95,7 @@ def lost(kind: str, value: Any) -> str:
     return f"holds {_HOLDS[kind][0]}, which would be lost"
 
 
-def check_meaning(row: dict[str, Any], layout: Layout, content: object) -> None:
+def check_meaning(row: dict[str, Any], layout: RowLayout, content: object) -> None:
     """A column is only a note if the row says all of it anyway, or if the user has chosen another in its place."""
     kinds = {name: kind for name in layout.unused if (kind := meaning(name, row[name]))}
     if layout.shape == "text":  # its label is a class, whichever the value
@@ -106,7 +106,7 @@ def check_meaning(row: dict[str, Any], layout: Layout, content: object) -> None:
         raise Unread(f"'{name}' {lost(kind, row[name])}; {_remedy(name, kind, row, layout)}", *names)
 
 
-def check_kept(fields: dict[str, Any], layout: Layout, chat: Chat) -> None:
+def check_kept(fields: dict[str, Any], layout: RowLayout, chat: Chat) -> None:
     """Beside a conversation that is given whole, a prompt is not read, so it must only repeat its start."""
     answers = [fields[field] for field in ANSWERS if field in fields]
     whole = any(isinstance(each, list) and len(each) > 1 and role_of(each[0]) != "assistant" for each in answers)
@@ -127,7 +127,7 @@ def check_kept(fields: dict[str, Any], layout: Layout, chat: Chat) -> None:
             raise Unread(cause, name)
 
 
-def check_unused(row: dict[str, Any], layout: Layout) -> None:
+def check_unused(row: dict[str, Any], layout: RowLayout) -> None:
     for name in layout.unused:
         if (kind := plain(name)) == "weight" and _word(row[name]) in ("0", "false"):
             raise Unread(f"'{name}' is 0, so the row is not to be trained; remove the row", name)
@@ -147,7 +147,7 @@ def check_answered(chat: Chat, row: dict[str, Any]) -> None:
         raise BadRow(f"the messages end in a user's turn; if '{name}' answers it, set data.columns.completion={name}")
 
 
-def _is_note(name: str, kind: str, layout: Layout, content: Any) -> bool:
+def _is_note(name: str, kind: str, layout: RowLayout, content: Any) -> bool:
     if layout.shape == "tokens":  # any text is what the tokens were made from
         return kind not in ("label", "weight", *_VERDICTS)
     if layout.shape == "text":
@@ -175,7 +175,7 @@ def _is_repeated(name: str, value: Any, kind: str, content: Any) -> bool:
     return _repeats(value, _said(content, "assistant" if kind == "answer" else None))
 
 
-def _remedy(name: str, kind: str, row: dict[str, Any], layout: Layout) -> str:
+def _remedy(name: str, kind: str, row: dict[str, Any], layout: RowLayout) -> str:
     if layout.shape == "text" and kind in ("label", "answer"):
         return (
             f"train it as the answer with data.columns.prompt={layout.columns['text']} data.columns.completion={name}"
@@ -215,7 +215,7 @@ def _word(value: Any) -> str:
     return f"{float(word) + 0:.15g}" if re.fullmatch(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?", word) else word
 
 
-def _check_masks(row: dict[str, Any], layout: Layout) -> None:
+def _check_masks(row: dict[str, Any], layout: RowLayout) -> None:
     for name in layout.unused:
         if _PER_TOKEN.search(plain(name)) and str(row[name]).lstrip().startswith("["):
             raise Unread(f"'{name}' would be lost; say what is trained in `labels` or `loss_mask`", name)

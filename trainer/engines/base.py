@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.config import Config
-from trainer.distributed import World
+from trainer.distributed.job import World
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import Piece
 from trainer.model.scorer import DeviceForest, Scorer

@@ -14,7 +14,7 @@ import torch
 from deepspeed.utils import groups, set_z3_leaf_modules
 from torch import Tensor, nn
 
-from trainer.distributed import limit_waiting
+from trainer.distributed.job import limit_waiting
 from trainer.engines.base import Engine, Setup
 from trainer.engines.optimizer import Optimizer, host_threads
 from trainer.engines.pieces import Piece, materialize, move_buffers, whole

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from trainer.distributed import limit_waiting
+from trainer.distributed.job import limit_waiting
 from trainer.engines.base import Engine, Setup
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import Piece, materialize, move_buffers

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.engines.pieces import Piece
-from trainer.pinned import host_zeros
+from trainer.engines.pinned import host_zeros
 
 ALIGNMENT = 4  # elements; the fused kernel is vectorized only on 16-byte boundaries
 LANES = 2  # one window is copied to the device while the one before it is copied back

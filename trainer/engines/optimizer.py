@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.config.schema import OptimConfig
 from trainer.engines.pieces import Piece
 from trainer.engines.rules import AdamW, AdamW8bit, Sgd, State, is_decayed
-from trainer.environment import cores_per_rank
+from trainer.resources.environment import cores_per_rank
 
 RULES = {"sgd": Sgd, "adamw": AdamW, "adamw8bit": AdamW8bit}
 NORM_ELEMENTS = 2**24  # a CPU copies so many to fp64 at a time

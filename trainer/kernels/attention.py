@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.kernels.cpu.attention import Tiles
+from trainer.kernels.cpu.widening import as_factor
 from trainer.kernels.layout import Layout
 from trainer.kernels.rows import Runs
-from trainer.kernels.tiles import Tiles
 from trainer.kernels.varlen import Flash3, Flash4, Grads, Reference, TorchFlash, Varlen
-from trainer.kernels.widening import as_factor
 
 VARLEN: dict[str, Any] = {
     "flash-attn-3": Flash3,

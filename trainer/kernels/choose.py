@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trainer import hub
 from trainer.config import Config
-from trainer.distributed import World
+from trainer.distributed.job import World
 from trainer.errors import UserError
 from trainer.kernels.check import TOLERANCE, AttentionShape, DeltaShape, autotune, kernel_error
 from trainer.kernels.layout import Kernels
 from trainer.kernels.varlen import Flash3
+from trainer.resources import hub
 
 log = logging.getLogger(__name__)
 

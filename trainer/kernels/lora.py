@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.kernels import fp8
-from trainer.kernels.widening import as_factor, is_widened
+from trainer.kernels.cpu.widening import as_factor, is_widened
 
 WIDENED_ROWS = 2048  # at a time: larger fp32 copies would be paged in anew for each product
 

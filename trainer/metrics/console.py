@@ -15,7 +15,7 @@ from trainer.metrics.entries import Entry
 from trainer.metrics.findings import Finding
 from trainer.metrics.records import StepRecord
 from trainer.metrics.redaction import redact
-from trainer.text import printable
+from trainer.utils.text import printable
 
 log = logging.getLogger(__name__)
 

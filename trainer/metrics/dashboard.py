@@ -16,12 +16,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainer.cache import digest, write_atomically
 from trainer.config import Config
 from trainer.metrics.entries import Entry
 from trainer.metrics.records import RunInfo
 from trainer.metrics.redaction import redact, shareable
-from trainer.text import printable
+from trainer.utils.files import digest, write_atomically
+from trainer.utils.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from trainer.hardware import gpu_by_name
 from trainer.metrics.records import EvalRecord, RankStats, RowLoss, RunInfo, StepRecord
 from trainer.metrics.redaction import redact
 from trainer.metrics.totals import Totals
+from trainer.utils.gpus import gpu_by_name
 
 Entry = dict[str, Any]
 

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from trainer.credentials import MASKED, is_secret, masked_text, masking
+from trainer.utils.credentials import MASKED, is_secret, masked_text, masking
 
 MASK = "***"
 

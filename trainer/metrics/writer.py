@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from trainer.interpreter import module_command
 from trainer.metrics.files import METRICS, REPORT, STATE, Documents
+from trainer.utils.interpreter import module_command
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,9 @@ from trainer.kernels.layout import Kernels, Layout
 from trainer.kernels.rows import upload
 from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
 from trainer.model.families import FAMILIES, why_unpacked
-from trainer.model.positions import forget_lengths, position_limit
+from trainer.model.positions import forget_lengths
 from trainer.packing import Forest
+from trainer.resources.model_config import position_limit
 
 
 class DeviceForest:

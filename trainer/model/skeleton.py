@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from trainer.errors import UserError
 from trainer.model.families import ATTENTION, why_unpacked
-from trainer.model_config import Values, read_model_config, rejected_as
+from trainer.resources.model_config import Values, read_model_config, rejected_as
 
 
 def read_text_config(folder: Path, overrides: Values | None = None) -> Any:

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from trainer.errors import UserError
-from trainer.hub import weight_files
+from trainer.resources.hub import weight_files
 
 # How multimodal checkpoints nest their text decoder: (published prefix, the decoder's own)
 WRAPPERS = [("model.language_model.", "model."), ("language_model.", "")]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from trainer.engines.pieces import move_buffers
 from trainer.kernels.head import exponentials
+from trainer.model.flops import mixer_shapes, training_flops
 from trainer.model.scorer import Scorer
-from trainer.model.work import mixer_shapes, training_flops
 from trainer.planner.fusion import trace_compiled
 from trainer.planner.trace import TOKENS, Moment, Size, Trace, trace
 

@@ -8,8 +8,8 @@ import torch
 
 from trainer.config import Config
 from trainer.config.plan import PlanConfig, size_in_bytes
-from trainer.distributed import World
-from trainer.hardware import GPUS, Gpu, gpu_by_properties, gpu_by_size
+from trainer.distributed.job import World
+from trainer.utils.gpus import GPUS, Gpu, gpu_by_properties, gpu_by_size
 
 # The share of memory that a plan leaves alone. On a GPU it is for the driver, NCCL and fragmentation;
 # a CPU's memory also holds the interpreter, the page cache and other programs.

@@ -5,9 +5,9 @@ from functools import cache, partial
 from math import ceil
 
 from trainer.config import Config
+from trainer.kernels.cpu.widening import has_bf16_products
 from trainer.kernels.head import BLOCK_LOGITS
 from trainer.kernels.layout import FORK_ROWS
-from trainer.kernels.widening import has_bf16_products
 from trainer.planner.anatomy import Anatomy, Weights
 from trainer.planner.cluster import Cluster
 from trainer.planner.placement import Placement

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 from trainer.config import Config
 from trainer.data.tokenizer import model_facts
 from trainer.errors import UserError
-from trainer.hardware import GPUS
 from trainer.model.build import build_scorer, compute_dtype
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.planner.anatomy import Anatomy
@@ -22,6 +21,7 @@ from trainer.planner.memory import GIB, Memory, MemoryModel, Settings
 from trainer.planner.settings import choose
 from trainer.planner.timing import rank_work, step_seconds, step_tokens
 from trainer.planner.workload import Workload
+from trainer.utils.gpus import GPUS
 
 MOST_GPUS = 512
 SHORTER = 256  # a suggested data.max_length is a multiple of this

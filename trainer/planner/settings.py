@@ -8,7 +8,7 @@ from itertools import product
 from math import ceil
 
 from trainer.config import Config
-from trainer.distributed import World
+from trainer.distributed.job import World
 from trainer.model.build import compute_dtype
 from trainer.model.scorer import Scorer
 from trainer.planner.anatomy import Anatomy

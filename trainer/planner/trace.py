@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.kernels.widening import PRODUCTS
+from trainer.kernels.cpu.widening import PRODUCTS
 
 TOKENS = 100_003
 

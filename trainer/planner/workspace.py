@@ -5,8 +5,9 @@ The mixers' backward passes need more than their forward passes, at a time when 
 
 from dataclasses import dataclass
 
-from trainer.kernels import recurrent, tiling, varlen
+from trainer.kernels import recurrent, varlen
 from trainer.kernels.choose import AttentionShape, DeltaShape
+from trainer.kernels.cpu import tiling
 
 FLASH_PADDING = 128  # rows that FlashAttention adds to each sequence's fp32 gradient
 

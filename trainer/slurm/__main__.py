@@ -3,11 +3,10 @@
 import logging
 import sys
 
-from trainer.cli import command_parser
-from trainer.cli.terminal import reporting
 from trainer.slurm.job import BatchJob
 from trainer.slurm.script import Request
+from trainer.utils.terminal import Parser, reporting
 
 with reporting(logging.INFO, "[%(asctime)s] %(message)s"):
-    arguments = command_parser("train").parse_intermixed_args()
+    arguments = Parser(prog="trainer train").with_overrides().parse_intermixed_args()
     sys.exit(BatchJob(Request.load(arguments.overrides, arguments.config_dir)).run())

@@ -9,13 +9,13 @@ import socket
 import subprocess
 import time
 
+from trainer.distributed.stopping import SIGNALS, STOPPED_EXIT_CODE
 from trainer.errors import UserError
-from trainer.interpreter import module_command
-from trainer.slurm.carrying_on import carry_on, check_progress
 from trainer.slurm.commands import Status, call, job_fields
 from trainer.slurm.node import POLL_SECONDS, TERMINATED_EXIT_CODE
+from trainer.slurm.requeue import carry_on, check_progress
 from trainer.slurm.script import CHAIN_VARIABLE, Request
-from trainer.stopping import SIGNALS, STOPPED_EXIT_CODE
+from trainer.utils.interpreter import module_command
 
 log = logging.getLogger(__name__)
 STRAGGLER_SECONDS = 120  # once one node has ended, srun kills those that are still there after this long

@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.interpreter import module_command
-from trainer.stopping import SIGNALS, STOPPED_EXIT_CODE
+from trainer.distributed.stopping import SIGNALS, STOPPED_EXIT_CODE
+from trainer.utils.interpreter import module_command
 
 # srun returns the highest of its tasks' codes, so a crash outranks a SIGTERM, which outranks any other stop.
 TERMINATED_EXIT_CODE = STOPPED_EXIT_CODE + 1

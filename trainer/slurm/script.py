@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.config import Config, load_config
-from trainer.credentials import holds_credential, masked_text
-from trainer.interpreter import module_command
 from trainer.slurm.commands import call
-from trainer.text import printable
+from trainer.utils.credentials import holds_credential, masked_text
+from trainer.utils.interpreter import module_command
+from trainer.utils.text import printable
 
 CHAIN_VARIABLE = "ESPALIER_CHAINED_JOB"  # this job's place in its chain, from 1; only these scripts set it
 MEMORY_VARIABLE = "ESPALIER_PLANNED_MEMORY"  # for the next job of a chain, which is submitted without planning

@@ -4,8 +4,8 @@ import ast
 import re
 from typing import Any
 
-from trainer.credentials import MASKED, masked
 from trainer.errors import UserError
+from trainer.utils.credentials import MASKED, masked
 
 _DEFAULT = re.compile(r"^(\{% set (?P<name>\w+) = (?P=name) if (?P=name) is defined else )(?P<value>.*) %\}$", re.M)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trainer.data.chat import Message, ToolCall
-from trainer.data.render.encoder import any_of
-from trainer.data.render.template import Json, Refusal, Template
+from trainer.data.render.jinja import Json, Refusal, Template
+from trainer.data.render.tokenizing import any_of
 from trainer.errors import UserError
 
 MARKER = re.compile(r"zq\w+?qz")

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.chat import BadRow, Chat
-from trainer.data.render.encoder import Batch, Encoder, Span, check_unicode
+from trainer.data.render.chat_template import Templated
 from trainer.data.render.options import RenderOptions
 from trainer.data.render.role_colon import RoleColon
-from trainer.data.render.templated import Templated
+from trainer.data.render.tokenizing import Batch, Encoder, Span, check_unicode
 from trainer.data.render.turns import Draft, Turn
 from trainer.errors import UserError
 from trainer.packing.forest import common_prefix

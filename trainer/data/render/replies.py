@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from trainer.data.chat import CLOSE, OPEN, BadRow, Message
+from trainer.data.render.jinja import Json
 from trainer.data.render.probes import ANSWER, CALL, MARKER, QUESTION, Prober, marked_calls, marker
-from trainer.data.render.template import Json
 
 # How reasoning reaches the target: in the message's field, in think tags in its content, or written by us:
 # in think tags, or in the form that the template gives it only beside calls (Gemma 4).

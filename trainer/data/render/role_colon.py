@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.data.chat import BadRow, Chat
+from trainer.data.render.chat_template import warn_unused
 from trainer.data.render.options import RenderOptions, thinking_mode
 from trainer.data.render.replies import inline
 from trainer.data.render.row_fields import RowFields
-from trainer.data.render.templated import warn_unused
 from trainer.data.render.turns import Draft
 from trainer.errors import UserError
 

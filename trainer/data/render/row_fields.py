@@ -4,8 +4,8 @@ import functools
 from dataclasses import replace
 
 from trainer.data.chat import EMPTY, BadRow, Chat, Message, Unread, parse_tools
+from trainer.data.render.jinja import Json
 from trainer.data.render.probes import ANSWER, CALL, QUESTION, RESULT, SWITCHES, Prober, marker
-from trainer.data.render.template import Json
 from trainer.data.spellings import listed
 from trainer.data.unused import lost, meaning
 

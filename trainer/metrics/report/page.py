@@ -7,11 +7,11 @@ from typing import Any
 
 import jinja2
 
-from trainer.cache import write_atomically
 from trainer.errors import UserError
 from trainer.metrics.entries import GIB
 from trainer.metrics.report import charts
 from trainer.metrics.report.runs import Run, read_run
+from trainer.utils.files import write_atomically
 
 PHASES = {
     "compute": "Forward and backward",

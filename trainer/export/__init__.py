@@ -1,0 +1,1 @@
+"""Adapters and whole models that PEFT, Transformers and vLLM load."""

@@ -1,0 +1,103 @@
+"""Reads an adapter that PEFT saved, under our names. What could not be continued exactly is a ValueError."""
+
+import json
+import math
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainer.errors import UserError
+from trainer.export.keys import PREFIX, SUFFIXES, adapter_keys, is_tied
+from trainer.model.weights import BaseWeights, TensorFiles
+from trainer.resources.hub import ADAPTER_CONFIG
+
+SETTINGS, TENSORS = ADAPTER_CONFIG, "adapter_model.safetensors"
+# PEFT's options that change what the tensors mean.
+MUST_BE_OFF = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_parameters",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+)
+MUST_BE_AMONG = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others rewrite the base weights
+}
+
+
+class PeftSettings:
+    """What adapter_config.json says."""
+
+    token_ids: list[int]  # whose embeddings it trains
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            settings = json.loads((folder / SETTINGS).read_bytes())
+        except ValueError as error:
+            raise UserError(f"{folder / SETTINGS} is not JSON: {error}. Fix it, or copy the adapter again.") from None
+        settings = settings if isinstance(settings, dict) else {}
+        variants = [key for key in MUST_BE_OFF if settings.get(key)] + [
+            f"{key}={settings[key]}" for key, plain in MUST_BE_AMONG.items() if settings.get(key, plain[0]) not in plain
+        ]
+        if variants:
+            raise ValueError(f"it uses {', '.join(variants)}")
+        self.rank, alpha = settings.get("r", 0), settings.get("lora_alpha", 0)
+        if not all(isinstance(number, int | float) and 0 < number < math.inf for number in (self.rank, alpha)):
+            raise ValueError(f"its {SETTINGS} needs positive numbers for `r` and `lora_alpha`")
+        self.scale: float = alpha / (math.sqrt(self.rank) if settings.get("use_rslora") else self.rank)
+        self.dropout: float = settings.get("lora_dropout") or 0.0
+        self.base, self.revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+        rows = settings.get("trainable_token_indices") or []
+        self.token_ids, *others = rows.values() if isinstance(rows, dict) else [rows]
+        if not isinstance(self.token_ids, list) or not all(type(token) is int for token in self.token_ids):
+            raise ValueError(f"`trainable_token_indices` in its {SETTINGS} must list token ids")
+        if any(ids != self.token_ids for ids in others):
+            raise ValueError("it trains other tokens in the head than in the embeddings")
+        if not (folder / TENSORS).exists():
+            raise ValueError(f"it has no {TENSORS}, and other formats are not read")
+
+    @property
+    def arithmetic(self) -> list[object]:
+        """All that its output depends on, beside its tensors."""
+        return [self.scale, self.token_ids]
+
+
+class PeftAdapter(PeftSettings):
+    def __init__(self, folder: Path, base: BaseWeights) -> None:
+        super().__init__(folder)
+        self._files = TensorFiles([folder / TENSORS])
+        self._keys = self._match_keys(base)
+        self.shapes = {name: self._files.shapes[key] for name, key in self._keys.items()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self._files.read(self._keys[name], start, stop)
+
+    def _match_keys(self, base: BaseWeights) -> dict[str, str]:
+        """An adapter of a multimodal model may be in the published layout or in the text decoder's own."""
+        embeddings = base.lm.get_input_embeddings().weight, base.lm.get_output_embeddings().weight
+        names: dict[str, str] = {}
+        for name, parameter in base.lm.named_parameters():
+            module, _, leaf = name.rpartition(".")
+            leaves = ("weight", "token_rows") if any(parameter is each for each in embeddings) else ("lora_A", "lora_B")
+            for each in leaves if leaf == "weight" else ():
+                keys = [f"{PREFIX}{module}.{SUFFIXES.get(each, each)}", *adapter_keys(base, f"{module}.{each}")]
+                names |= dict.fromkeys(keys, f"{module}.{each}")
+        if strange := [key for key in self._files.shapes if key not in names]:
+            raise ValueError(f"{len(strange)} of its tensors, such as {strange[0]}, have no place in this decoder")
+        copies = defaultdict(list)
+        for key in self._files.shapes:
+            copies[names[key]].append(key)
+        for name, (first, *others) in copies.items():
+            alone = name.endswith(".weight") and is_tied(base.lm) and not others
+            if alone or any(not torch.equal(self._files.tensor(first), self._files.tensor(key)) for key in others):
+                raise ValueError("it unties the embeddings from the head")
+        return {name: keys[0] for name, keys in copies.items()}

@@ -1,0 +1,1 @@
+"""Small helpers that need no config and no PyTorch."""
