@@ -1,7 +1,7 @@
 """Runs in checkpoint format 1 still open, resume and export.
 
-format_1.tar.xz was written by commit a16b5f7. It holds a one-layer `base`, its data, and two finished runs of the
-commands below. Never make it again with newer code.
+format_1.tar.xz was written by commit a16b5f7. It holds a one-layer `base`, its data, and runs of the commands
+below, of which `stopped` got a signal after its first step. Never make it again with newer code.
 """
 
 import json
@@ -10,10 +10,16 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
+import trainer.cli.export
+import trainer.cli.report
 import trainer.cli.train
+from tests import plain
 from tests.export.kit import run_command
 from tests.resume import kit
+from trainer.checkpoint import migrations
+from trainer.checkpoint.records import export_record, read_record
 from trainer.checkpoint.store import find_checkpoint
 from trainer.errors import UserError
 from trainer.export.write import export
@@ -23,6 +29,8 @@ COMMON += "optim.lr=0.01 optim.schedule=constant"
 RUNS = {
     "sft": "data.path=chats.jsonl run.dir=sft",
     "dpo": "data.path=pairs.jsonl run.dir=dpo objective=dpo train.init_from=sft/final",
+    "full": "data.path=chats.jsonl run.dir=full adapter=none",
+    "stopped": "data.path=chats.jsonl run.dir=stopped",
 }
 LONGER = "train.epochs=2", "train.extend=true"
 
@@ -42,7 +50,37 @@ def edit(path, old, new):
     Path(path).write_text(Path(path).read_text().replace(old, new))
 
 
+def losses(run):
+    return [entry["loss"] for entry in kit.history(Path(run)) if "loss" in entry]
+
+
 @pytest.mark.parametrize("name", RUNS)
+def test_it_resumes_extends_exports_and_reports(name):
+    stored = losses(name)
+    assert len(stored) == (1 if name == "stopped" else 2)
+    train(name)
+    train(name, *LONGER)
+    train(name, "train.epochs=2", "run.dir=unbroken")
+    assert losses(name)[: len(stored)] == stored
+    assert losses(name) == pytest.approx(losses("unbroken"), abs=1e-4) and len(losses(name)) == 4
+    trainer.cli.export.main([name, "merged", "--merge"])
+    assert not torch.equal(*(plain.load(folder).model.layers[0].mlp.up_proj.weight for folder in ("base", "merged")))
+    trainer.cli.report.main([name, "-o", "page.html"])
+    assert "<svg" in Path("page.html").read_text()
+
+
+def test_a_renamed_key_is_migrated_wherever_it_is_stored(monkeypatch):
+    """Today's keys stand in for new names. One key is renamed twice."""
+    renamed = {"adapter.rank": "adapter.width", "adapter.width": "train.seed", "data.date": "run.name"}
+    monkeypatch.setattr(migrations, "RENAMED", renamed)
+    checkpoint, finished = find_checkpoint("sft"), read_record(Path("sft/finished.json"))
+    assert (checkpoint.config.train.seed, checkpoint.config.adapter.rank) == (2, 16)
+    for config in (checkpoint.contents["run"]["config"], finished["config"]):
+        assert config["train"]["seed"] == 2 and not {"rank", "width"} & config["adapter"].keys()
+    assert export_record(Path("sft/final"))["run"] == {"name": checkpoint.config.run.name}
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
 def test_it_is_finished_and_its_export_is_still_that_export(name):
     before = {path: path.read_bytes() for path in Path(name, "final").iterdir()}
     train(name)
@@ -61,9 +99,8 @@ def test_it_goes_on_with_its_reference_and_gains_the_full_digests(monkeypatch):
     assert not any("Scoring" in text for text in said)
 
     train("dpo", "train.epochs=3", "run.dir=unbroken")
-    losses = [[entry["loss"] for entry in kit.history(Path(run)) if "loss" in entry] for run in ("dpo", "unbroken")]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
-    assert len(losses[0]) == 6
+    assert losses("dpo") == pytest.approx(losses("unbroken"), abs=1e-4)
+    assert len(losses("dpo")) == 6
     assert json.loads(Path("dpo/checkpoint-6/manifest.json").read_text())["format"] == 2
     edit("base/generation_config.json", '"use_cache": true', '"use_cache": false')
     with pytest.raises(UserError, match=r"generation_config\.json changed"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from trainer.checkpoint.migrations import migrated
 from trainer.errors import UserError
 from trainer.utils.digests import content_digest, folder_digests
 from trainer.utils.files import digest, write_atomically
@@ -30,10 +31,10 @@ def read_record(path: Path) -> dict[str, Any] | None:
         return None
     record = json.loads(path.read_bytes())
     if isinstance(record, dict) and "digest" not in record:
-        return record | {"checks": {}}
+        return migrated(record) | {"checks": {}}
     if not isinstance(record, dict) or record.pop("digest") != digest(record):
         raise ValueError("it does not match its checksum")
-    return record
+    return migrated(record)
 
 
 def write_export_record(folder: Path, record: dict[str, Any], checks: dict[str, Any]) -> None:

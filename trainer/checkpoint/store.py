@@ -15,6 +15,7 @@ import xxhash
 from torch import Tensor
 
 from trainer.checkpoint.base_model import BaseModel
+from trainer.checkpoint.migrations import migrated
 from trainer.checkpoint.tensors import METADATA, Receipt, Tensors, write_metadata
 from trainer.config import Config
 from trainer.data import Serving
@@ -48,9 +49,9 @@ class Checkpoint:
         self.path = Path(path)
         with self._finding_damage():
             self._check_files()
-            self.contents: dict[str, Any] = json.loads((self.path / CONTENTS).read_bytes())
+            self.contents: dict[str, Any] = migrated(json.loads((self.path / CONTENTS).read_bytes()))
         self.step: int = self.contents["step"]
-        self.config = stored_config(self.contents["config"])
+        self.config = Config.model_validate(self.contents["config"])
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(s) for name, s in self.contents["shapes"].items()}
         self.base = BaseModel(**self.contents["base"])
         self.serving = Serving(**self.contents["serving"]) if self.contents["serving"] else None
@@ -118,11 +119,6 @@ class Checkpoint:
                 f"The host ran out of memory while the checkpoint {self.path} was read. "
                 "Give the job more memory, and run the same command again."
             ) from None
-
-
-def stored_config(values: dict[str, Any]) -> Config:
-    """A run's recorded config. One without `data.legacy_reading` is from when rows were read that way."""
-    return Config.model_validate(values | {"data": {"legacy_reading": True} | values["data"]})
 
 
 def open_checkpoint(run_or_checkpoint: Path | str) -> Checkpoint:

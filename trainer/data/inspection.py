@@ -11,7 +11,7 @@ from trainer.data.sample import Record, Sample
 from trainer.data.split import Split
 from trainer.data.steps import Steps
 from trainer.data.summary import leaked
-from trainer.packing.forest import common_prefix
+from trainer.packing.forest import count_prefixes
 
 BINS = 10
 STEPS_MEASURED = 100
@@ -36,8 +36,8 @@ def inspect_corpus(corpus: Corpus, config: Config, tokenizer: Any, shown: int) -
 
 def distinct_tokens(samples: list[Sample]) -> int:
     """How many tokens are left when every shared prefix is counted once."""
-    ordered = sorted((sample.tokens for sample in samples), key=lambda tokens: tokens.tobytes())
-    return sum(map(len, ordered)) - sum(itertools.starmap(common_prefix, itertools.pairwise(ordered)))
+    lengths, repeats = count_prefixes(sample.tokens for sample in samples)
+    return int(lengths.sum() - repeats.sum())
 
 
 def _sharing(steps: Steps) -> dict[str, int]:

@@ -20,7 +20,8 @@ Exponentials = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor, Te
 def exponentials(logits: Tensor, floor: Tensor, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
     """logits: [targets, words]. floor: [targets].
 
-    Returns exp(score - top) times the cap's slope; top, the highest score or the floor; and exp(score - top) summed.
+    Returns exp(score - top) times the cap's derivative; top, the highest score or the floor; and the sum of
+    exp(score - top).
     """
     scores = _capped(logits.float(), cap)
     top = torch.maximum(scores.amax(1), floor)
@@ -75,8 +76,8 @@ class _Head(torch.autograd.Function):
         for start in range(0, len(trained), words):
             slab, summed = trained[start : start + words], Sum()
             for at in (slice(first, first + height) for first in range(0, len(hidden), height)):
-                slopes, _, _ = scoring.exponentials(hidden[at] @ slab.T, total[at].clone(), scoring.cap)
-                summed.add(_put(slopes, labels[at] - start, -own[at]).T @ weighted[at])
+                gradient, _, _ = scoring.exponentials(hidden[at] @ slab.T, total[at].clone(), scoring.cap)
+                summed.add(_put(gradient, labels[at] - start, -own[at]).T @ weighted[at])
             by_trained[start : start + words] = summed.value
         return by_hidden, *((by_trained, None) if scoring.row_ids is None else (None, by_trained)), None, None
 
@@ -84,7 +85,7 @@ class _Head(torch.autograd.Function):
 def _score(
     hidden: Tensor, labels: Tensor, weight: Tensor, rows: Tensor | None, scoring: Scoring, train: bool
 ) -> tuple[Tensor, ...]:
-    """Log-probabilities. To train also: their gradient by `hidden`, the log-sum, and their slope by the label."""
+    """Log-probabilities. To train, also their gradient by `hidden`, the log-sum, and that by the label's logit."""
     _, words = BLOCK_LOGITS[hidden.device.type]
     chosen, total = hidden.new_zeros(len(hidden)), hidden.new_zeros(len(hidden), dtype=torch.float32)
     top = torch.full_like(total, -torch.inf)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 class Sum:
-    """Kept in fp32 from the second term on. It takes its terms over."""
+    """Kept in fp32 from the second term on. May modify its inputs in place."""
 
     value: Tensor
 

@@ -1,4 +1,4 @@
-"""Made-up micro-batches that are as dear as the run's dearest."""
+"""Synthetic worst-case micro-batches."""
 
 from collections.abc import Sequence
 from math import ceil

@@ -1,8 +1,8 @@
 """Deals a step's examples to ranks and micro-batches.
 
 Examples are put in prefix order and cut into runs of equal cost, which keeps trees together. Examples
-are then moved or swapped between runs for as long as that relieves the dearest one. Every rank works out
-the same answer by itself.
+are then moved or swapped between runs for as long as that reduces the most loaded one's cost. Every rank
+works out the same answer by itself.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.packing.forest import Example, Forest, Ints, build_forest, common_prefix, prefix_order
+from trainer.packing.forest import Example, Forest, Ints, build_forest, common_prefix, count_prefixes, prefix_order
 
 Floats = NDArray[np.float64]
 Group = Sequence[Example]
 
 GATHERED_PER_TOKEN = 8  # the most rows that attention may gather along paths, for each token of the budget
-TOLERANCE = 0.01  # how far above the mean the dearest run may stay
+TOLERANCE = 0.01  # how far above the mean the most loaded run may stay
 PARTNERS = 32  # how many of the cheapest are tried for a swap
 FEW = 14  # members of two runs, up to which every division is tried
 LAST_MEMBER = np.frexp(np.arange(1 << FEW))[1] - 1  # of each subset, by its number; -1 for the empty one
@@ -119,39 +119,39 @@ class _Step:
         tokens, _, work = np.array([[self.sizes(run).sum(axis=1) for run in runs] for runs in bins]).transpose(2, 0, 1)
         for _ in range(8 * len(bins)):
             totals = work.sum(axis=1)
-            for dear, cheap, i, j in _attempts(work):
-                at, gap = ([dear, cheap], [i, j]), totals[dear] - totals[cheap]
-                pair = self._best_swap(bins[dear][i], bins[cheap][j], gap, limits[0] - tokens[at])
-                if np.array_equal(pair[0], bins[dear][i]):
+            for heavy, light, i, j in _attempts(work):
+                at, gap = ([heavy, light], [i, j]), totals[heavy] - totals[light]
+                pair = self._best_swap(bins[heavy][i], bins[light][j], gap, limits[0] - tokens[at])
+                if np.array_equal(pair[0], bins[heavy][i]):
                     continue
                 sizes = np.array([self.sizes(run).sum(axis=1) for run in pair])
-                after = totals[[dear, cheap]] - work[at] + sizes[:, 2]
-                if after.max() < totals[dear] * (1 - TOLERANCE / 10) and (sizes[:, :2] <= limits).all():
-                    bins[dear][i], bins[cheap][j] = pair
+                after = totals[[heavy, light]] - work[at] + sizes[:, 2]
+                if after.max() < totals[heavy] * (1 - TOLERANCE / 10) and (sizes[:, :2] <= limits).all():
+                    bins[heavy][i], bins[light][j] = pair
                     tokens[at], _, work[at] = sizes.T
                     break
             else:
                 break
         return bins
 
-    def _best_swap(self, dear: Ints, cheap: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
-        """Trade one member of `dear` for one of `cheap`, or for nothing. room: [2], each one's spare tokens."""
-        if len(dear) + len(cheap) <= FEW:
-            return self._best_division(dear, cheap, gap, room)
-        give, take = (run[:: len(run) // CANDIDATES + 1] for run in (dear, cheap))
+    def _best_swap(self, heavy: Ints, light: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
+        """Trade one member of `heavy` for one of `light`, or for nothing. room: [2], each one's spare tokens."""
+        if len(heavy) + len(light) <= FEW:
+            return self._best_division(heavy, light, gap, room)
+        give, take = (run[:: len(run) // CANDIDATES + 1] for run in (heavy, light))
         both, n = np.concatenate([give, take]), len(give)
-        on_dear, on_cheap = self.added(dear, both), self.added(cheap, both)
-        dear_tokens, dear_work = on_dear[:, None, n:] - on_dear[:, :n, None]
-        cheap_tokens, cheap_work = on_cheap[:, :n, None] - on_cheap[:, None, n:]
-        worst = np.maximum(gap + dear_work, cheap_work)
-        worst[(dear_tokens > room[0]) | (cheap_tokens > room[1])] = np.inf
+        on_heavy, on_light = self.added(heavy, both), self.added(light, both)
+        heavy_tokens, heavy_work = on_heavy[:, None, n:] - on_heavy[:, :n, None]
+        light_tokens, light_work = on_light[:, :n, None] - on_light[:, None, n:]
+        worst = np.maximum(gap + heavy_work, light_work)
+        worst[(heavy_tokens > room[0]) | (light_tokens > room[1])] = np.inf
         i, j = np.unravel_index(worst.argmin(), worst.shape)
         traded = np.append(take[j : j + 1], give[i])
-        return np.setxor1d(dear, traded, assume_unique=True), np.setxor1d(cheap, traded, assume_unique=True)
+        return np.setxor1d(heavy, traded, assume_unique=True), np.setxor1d(light, traded, assume_unique=True)
 
-    def _best_division(self, dear: Ints, cheap: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
+    def _best_division(self, heavy: Ints, light: Ints, gap: float, room: Floats) -> tuple[Ints, Ints]:
         """The same, over every way to divide the members. A subset's number has one bit for each member."""
-        both = np.sort(np.concatenate([dear, cheap]))
+        both = np.sort(np.concatenate([heavy, light]))
         before = np.append(both, -1)  # the last column is for a subset's first member
         reused = self.shared(np.where(before < both[:, None], before, -1), both[:, None])
         added = np.array([self.tokens[both, None] - reused, self.work[both, None] - self.cost.prefix(reused)])
@@ -159,30 +159,30 @@ class _Step:
         for member in range(len(both)):
             count = 1 << member
             sizes[:, count : 2 * count] = sizes[:, :count] + added[:, member].take(LAST_MEMBER[:count], axis=1)
-        now = (1 << both.searchsorted(dear)).sum()
-        (dear_tokens, dear_work), (cheap_tokens, cheap_work) = (x - x[:, now, None] for x in (sizes, sizes[:, ::-1]))
-        worst = np.maximum(gap + dear_work, cheap_work)
-        worst[(dear_tokens > room[0]) | (cheap_tokens > room[1])] = np.inf
+        now = (1 << both.searchsorted(heavy)).sum()
+        (heavy_tokens, heavy_work), (light_tokens, light_work) = (x - x[:, now, None] for x in (sizes, sizes[:, ::-1]))
+        worst = np.maximum(gap + heavy_work, light_work)
+        worst[(heavy_tokens > room[0]) | (light_tokens > room[1])] = np.inf
         chosen = worst.argmin() >> np.arange(len(both)) & 1
         return both[chosen == 1], both[chosen == 0]
 
 
 def _attempts(work: Floats) -> Iterator[tuple[int, int, int, int]]:
-    """(a bin, a cheaper one, a run of each), while the dearest is too dear. work: [bins, runs].
+    """(a bin, a lighter one, a run of each), while the heaviest is over the tolerance. work: [bins, runs].
 
-    Neighbours may hold parts of the same trees. If the dearest cannot be relieved, they are, to make room.
+    Neighbours may hold parts of the same trees. If no move lightens the heaviest bin, they are lightened, to make room.
     """
     totals = work.sum(axis=1)
     order = totals.argsort(kind="stable").tolist()
     if totals[order[-1]] <= totals.mean() * (1 + TOLERANCE):
         return
-    for dear in (order[-1] + offset for offset in (0, -1, 1, -2, 2) if 0 <= order[-1] + offset < len(order)):
-        cheaper = order[: order.index(dear)]
-        neighbours = [each for each in (dear - 1, dear + 1) if each in cheaper]
-        others = cheaper[: PARTNERS if dear == order[-1] else 2]
-        for cheap in dict.fromkeys([*cheaper[:1], *neighbours, *others]):
-            for i, j in product(np.flatnonzero(work[dear])[:3], work[cheap].argsort(kind="stable")[:3]):
-                yield dear, cheap, int(i), int(j)
+    for heavy in (order[-1] + offset for offset in (0, -1, 1, -2, 2) if 0 <= order[-1] + offset < len(order)):
+        lighter = order[: order.index(heavy)]
+        neighbours = [each for each in (heavy - 1, heavy + 1) if each in lighter]
+        others = lighter[: PARTNERS if heavy == order[-1] else 2]
+        for light in dict.fromkeys([*lighter[:1], *neighbours, *others]):
+            for i, j in product(np.flatnonzero(work[heavy])[:3], work[light].argsort(kind="stable")[:3]):
+                yield heavy, light, int(i), int(j)
 
 
 class _Cutter:
@@ -221,8 +221,8 @@ class Packer:
         """One micro-batch. Samples that share little, such as a chat header, stay apart if the budget has room."""
         share, total = self.mode == "tree", sum(len(example.tokens) for example in examples)
         if share and total <= self.tokens:
-            ordered = [examples[i].tokens for i in prefix_order(examples)]
-            share = sum(common_prefix(a, b) for a, b in pairwise(ordered)) >= self.least_saving * total
+            _, repeats = count_prefixes(example.tokens for example in examples)
+            share = repeats.sum() >= self.least_saving * total
         return build_forest(examples, share)
 
     def fits(self, group: Group) -> bool:
@@ -233,7 +233,7 @@ class Packer:
         return bool(step.tokens[0] <= self.tokens and step.gathered[0] <= self.tokens * self.rows_per_token)
 
     def deal(self, groups: Sequence[Group], ranks: int, rank: int) -> list[list[int]]:
-        """One rank's micro-batches, as indices of groups, dearest first.
+        """One rank's micro-batches, as indices of groups, most expensive first.
 
         Every rank gets the same number of them, so the last may be empty.
         """

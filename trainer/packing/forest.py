@@ -1,7 +1,8 @@
 """A micro-batch as a forest: every distinct prefix once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,13 @@ def common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return first if length and differs[first := int(differs.argmax())] else length
+
+
+def count_prefixes(sequences: Iterable[NDArray[np.int32]]) -> tuple[Ints, Ints]:
+    """In prefix order: each sequence's length, and how many of its tokens repeat the start of an earlier one."""
+    ordered = sorted(sequences, key=np.ndarray.tobytes)
+    repeats = [common_prefix(before, after) for before, after in pairwise(ordered)]
+    return np.array([len(each) for each in ordered]), np.array([0, *repeats])
 
 
 def prefix_order(examples: Sequence[Example]) -> list[int]:

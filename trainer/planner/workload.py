@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.packing.balance import GATHERED_PER_TOKEN
-from trainer.packing.forest import common_prefix
+from trainer.packing.forest import count_prefixes
 
 WINDOW = 4096  # distinct tokens in the stretches of a step whose gathered rows are counted
 UNSEEN = 1.25  # how many more rows than in the steps looked at another step may repeat
@@ -44,9 +43,7 @@ class Workload:
         """Measure the sharing in some steps, each given as its samples' tokens."""
         tokens, repeated, worst = 0, 0, 1.0
         for samples in steps:
-            ordered = sorted(samples, key=lambda sample: sample.tobytes())
-            lengths = np.array([len(sample) for sample in ordered])
-            repeats = np.array([0, *(common_prefix(a, b) for a, b in pairwise(ordered))])
+            lengths, repeats = count_prefixes(samples)
             tokens, repeated = tokens + int(lengths.sum()), repeated + int(repeats.sum())
             worst = max(worst, _most_rows_per_token(lengths, repeats))
         rows = min(1 + (worst - 1) * UNSEEN, GATHERED_PER_TOKEN)

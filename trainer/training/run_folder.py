@@ -18,7 +18,7 @@ from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.changes import LENGTH, Changes
 from trainer.checkpoint.records import CARD, EDITABLE, FINISHED, export_damage, read_record, write_record
 from trainer.checkpoint.state import restore
-from trainer.checkpoint.store import Checkpoint, Damaged, stored_config
+from trainer.checkpoint.store import Checkpoint, Damaged
 from trainer.config import Config, dump_config
 from trainer.config.schema import AdapterConfig
 from trainer.data import Corpus, Steps
@@ -65,7 +65,7 @@ class RunFolder:
             self.about["start"] = past["start"]
             if past["base"]["repo"] == config.model.path:
                 config.model.revision = config.model.revision or past["base"]["commit"]
-            before = stored_config(past["config"])
+            before = Config.model_validate(past["config"])
             config.data.legacy_reading = before.data.legacy_reading  # a run keeps the tokens that it began with
             self._changes = Changes(before, config)
             if forbidden := self._changes.forbidden():

@@ -35,7 +35,7 @@ class Saver:
 
     def __enter__(self) -> Self:
         if self._world.rank == 0:
-            self._snapshots.start_owed()
+            self._snapshots.start_pending()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -105,11 +105,11 @@ class Saver:
             seconds = time.monotonic() - began
             if self._world.rank == 0:
                 self._prune(best)
-                self._snapshots.start_owed()
+                self._snapshots.start_pending()
         return seconds
 
     def _prune(self, best: int | None) -> None:
-        needed = self._snapshots.owed() | {best}
+        needed = self._snapshots.pending() | {best}
         for step, path in list(checkpoint_paths(self._folder.path).items())[self._config.keep :]:
             if step not in needed:
                 remove(path)

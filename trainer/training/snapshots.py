@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Snapshots:
-    """A snapshot is owed for as long as its step has a checkpoint and no export, so a kill only delays it."""
+    """A snapshot is pending while its checkpoint is saved but not yet exported, so a kill only delays it."""
 
     def __init__(self, config: Config, total_steps: int) -> None:
         self.steps = {math.ceil(Fraction(str(part)) * total_steps) for part in config.checkpoint.snapshots}
@@ -29,11 +29,11 @@ class Snapshots:
     def made(self) -> dict[int, Path]:
         return checkpoint_paths(self._folder, "snapshot")
 
-    def owed(self) -> set[int]:
+    def pending(self) -> set[int]:
         return self.steps & checkpoint_paths(self._folder).keys() - self.made().keys()
 
-    def start_owed(self) -> None:
-        for step in sorted(self.owed() - self._started):
+    def start_pending(self) -> None:
+        for step in sorted(self.pending() - self._started):
             self._started.add(step)
             self._exporter.submit(
                 self._export, *(checkpoint_path(self._folder, step, kind) for kind in ("checkpoint", "snapshot"))

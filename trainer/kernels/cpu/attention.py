@@ -58,9 +58,9 @@ class Tiles:
         if not _is_moderate(lse):
             return self.exact().backward(grad, q, k, v, out, lse)
         tiling = self._tiling(q, k)
-        tiled, slopes, means = tiling.tile(q), tiling.tile(grad), tiling.tile(grad.float().mul(out.float()).sum(-1))
-        slopes.flatten(0, 1)[tiling.fillers], means.flatten()[tiling.fillers] = 0, 0
-        queries, centred = _less(tiled, tiling.tile(lse.T / self.scale)), _less(slopes, means)
+        tiled, grads, means = tiling.tile(q), tiling.tile(grad), tiling.tile(grad.float().mul(out.float()).sum(-1))
+        grads.flatten(0, 1)[tiling.fillers], means.flatten()[tiling.fillers] = 0, 0
+        queries, centred = _less(tiled, tiling.tile(lse.T / self.scale)), _less(grads, means)
         k_ones, v_ones = _with_ones(k), _with_ones(v)
         dkv = k.new_zeros(len(k), 2, *k.shape[1:], dtype=torch.float32)
         for group in tiling.groups:
@@ -70,7 +70,7 @@ class Tiles:
                 by_scores = _product(_gather(v_ones, block), centred[at].mT, self.scale).mul_(weights)
                 dq.add(torch.bmm(by_scores.mT, _gather(k, block)))
                 rows = dkv.new_empty(*block.nodes.shape, *dkv.shape[1:])
-                for place, each in enumerate((torch.bmm(by_scores, tiled[at]), torch.bmm(weights, slopes[at]))):
+                for place, each in enumerate((torch.bmm(by_scores, tiled[at]), torch.bmm(weights, grads[at]))):
                     rows[:, :, place] = each.unflatten(0, (len(rows), -1)).transpose(1, 2)
                 dkv.flatten(1).index_add_(0, block.nodes.flatten(), rows.view(block.nodes.numel(), -1))
             tiled[at] = dq.value
