@@ -15,7 +15,6 @@ import psutil
 import torch.distributed as dist
 
 from trainer.cli import main
-from trainer.config import Config
 
 BIN = Path(sys.executable).parent
 ENTRY = Path(__file__).parent.parent / "launch" / "train.py"
@@ -34,7 +33,6 @@ LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")  # a Learner in the te
 
 def environment() -> dict[str, str]:
     inherited = {key: value for key, value in os.environ.items() if key not in LAUNCHER_VARIABLES}
-    inherited.setdefault("TORCH_EXTENSIONS_DIR", str(Config().cache_dir / "extensions"))  # built once, not per test
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja there
     return inherited | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "PATH": path}
 

@@ -18,8 +18,7 @@ ROLLOUTS = Workload(4096, typical=1000, shared=0.7, rows_per_token=4)
 # name -> (case of bench.memory, layers, further overrides, data)
 PLANS = {
     f"{name}, not compiled": (name, 2 if "llama" in name else 4, ["compile=off"], None)
-    for name in memory.CASES
-    if name not in ("qwen3b_lora", "qwen9b_cot_h100")
+    for name in ("qwen9b_cot", "qwen9b_full", "llama70b_qlora", "llama70b_full_offload")
 } | {
     "long samples": ("qwen9b_long", 8, [], None),
     "shared prefixes": ("qwen9b_cot_h100", 4, [], ROLLOUTS),

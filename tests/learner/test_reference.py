@@ -136,12 +136,12 @@ def test_a_damaged_file_is_scored_again_under_the_starting_weights(undamaged, tm
 
 def test_it_is_refused_if_those_weights_are_gone(undamaged, tmp_path):
     job, start = damaged(undamaged, tmp_path / "run", "cut"), undamaged[1] / "start"
+    shutil.rmtree(tmp_path / "run/reference-model")
     moved = start.rename(tmp_path / "moved")
     try:
         output = train(job, code=1)
     finally:
         moved.rename(start)
-    print(output)
     assert "is missing, damaged or incomplete" in output
     assert f"train.init_from={start}" in output
     assert "Traceback" not in output

@@ -94,7 +94,9 @@ def test_one_flipped_bit_is_found(copy):
     assert find_checkpoint(copy.parent).step == 8
     with pytest.raises(Damaged, match="checksum"):
         kit.tensors(copy)
-    main(["export", str(copy.parent), str(copy.parent / "out")])
+    with pytest.raises(SystemExit, match="name an earlier checkpoint"):
+        main(["export", str(copy.parent), str(copy.parent / "out")])
+    main(["export", str(copy.parent / "checkpoint-8"), str(copy.parent / "out")])
     assert json.loads((copy.parent / "out/export.json").read_text())["step"] == 8
 
 

@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -83,7 +84,9 @@ class ZeroEngine(Engine):
         # With its own offload, stage 2 would accumulate in bf16; there only the moments go to the host.
         stream = self._stage == 2 and offload != "none"
         settings = _settings(setup, self._stage, "none" if stream else offload)
-        deepspeed.init_distributed(dist_init_required=False, verbose=False)
+        # On a CPU it would spend minutes compiling an all-reduce that only its inference engine calls.
+        with patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False):
+            deepspeed.init_distributed(dist_init_required=False, verbose=False)
         limit_waiting(groups._clone_world_group(), setup.config.parallel.timeout_minutes)  # where its collectives run
         move_buffers(self.scorer, self.world.device)
         self._shapes = {name: p.shape for name, p in self.scorer.lm.named_parameters()}
