@@ -93,7 +93,7 @@ def test_a_snapshot_is_made_even_if_the_job_is_stopped_at_its_step(job, run, unb
         ("torch.distributed.checkpoint.filesystem:_write_item", 84 + 40, 1, [2]),  # inside a rank's file
         ("trainer.checkpoint.store:_write_json", 4, 0, [2]),  # before the manifest
         ("trainer.training.saver:remove", 1, 0, [2, 4]),
-        ("trainer.checkpoint.store:shutil.rmtree", 1, 0, [4]),
+        ("trainer.utils.files:shutil.rmtree", 1, 0, [4]),
     ],
 )
 def test_killed_while_saving_and_keeping_one(job, run, unbroken, place, call, rank, left):
