@@ -11,9 +11,9 @@ import numpy as np
 from trainer.config import load_config
 from trainer.data import Steps, load_corpus
 from trainer.learner.learner import Learner
-from trainer.objectives.sft import Sft
 from trainer.resources.environment import configure
 from trainer.training.step import Run, workload
+from trainer.training.task import Task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -22,7 +22,8 @@ def losses(overrides: Sequence[str]) -> list[float]:
     config = load_config(overrides)
     corpus = load_corpus(config)
     steps = Steps(corpus, config)
-    run = Run(Sft(Learner(config, workload=workload(corpus, steps))), corpus, steps)
+    task = Task(Learner(config, workload=workload(corpus, steps)))
+    run = Run(task, task.stored_steps(steps), corpus, steps)
     return [run.step(step + 1).loss for step in range(steps.total)]
 
 

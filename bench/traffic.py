@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.learner.learner import Learner
-from trainer.model.flops import mixer_shapes
 from trainer.model.scorer import DeviceForest
 from trainer.packing import Forest
 
@@ -52,7 +51,8 @@ class _AroundKernels(TorchDispatchMode):
 
 def delta_copy_bytes(learner: Learner, forest: Forest) -> float:
     """What one DeltaNet mixer moves outside fla's kernels, forward and backward, for each token of a micro-batch."""
-    shape, device = mixer_shapes(learner.engine.scorer)[1], learner.world.device
+    assert learner.engine.scorer.mixers
+    shape, device = learner.engine.scorer.mixers[1], learner.world.device
     assert shape is not None
     on_device = DeviceForest(forest, device, learner.kernels)
     inputs = shape.inputs(lambda *size: torch.empty(size, dtype=torch.bfloat16, device=device), len(forest.tokens))

@@ -16,12 +16,6 @@ def tiny_model(tmp_path_factory):
     return functools.cache(lambda name: tiny.save_model(name, tmp_path_factory.mktemp(name)))
 
 
-@pytest.fixture(params=[True, False], ids=["bf16 products", "widened"])
-def either_cpu(request, monkeypatch):
-    """The kernels take the path of each kind of processor, whichever this one is."""
-    monkeypatch.setattr("trainer.kernels.cpu.widening.has_bf16_products", lambda: request.param)
-
-
 @pytest.fixture(scope="session")
 def nullgpu():
     """Sets the stand-in GPU up. Every test or fixture that starts a process on it asks for this."""

@@ -1,6 +1,5 @@
 """The standard that every gradient is held to: unmodified Transformers and PEFT, one sample at a time."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +8,9 @@ import torch
 import transformers
 
 from trainer.config import load_config
+from trainer.config.schema import ObjectiveConfig
 from trainer.learner.batch import Datum
 from trainer.learner.learner import Learner
-from trainer.objectives.dpo import dpo
 
 EXACT = [
     "precision=fp32",
@@ -167,7 +166,7 @@ def assert_losses_exact(learner, plain):
         learner.apply(replace(learner.settings, tokens=budget))
         batch = learner.pack(data, [2] * 4, coupled=True)
         assert batch.needs_two_passes == two_passes
-        output = learner.run(batch, functools.partial(dpo, beta=0.3), 1.0)
+        output = learner.run(batch, ObjectiveConfig(name="dpo", beta=0.3).build().loss, 1.0)
         assert_matches(learner, output, plain, preference(data, plain.logprobs(data)))
 
 

@@ -19,22 +19,20 @@ from trainer.distributed.devices import local_device
 from trainer.distributed.job import Job, World
 from trainer.errors import UserError
 from trainer.export.write import export
-from trainer.learner import learner
 from trainer.learner.batch import Batch, Datum
-from trainer.learner.learner import Output
-from trainer.learner.losses import Objective, Targets
-from trainer.model.build import open_model
+from trainer.learner.learner import Output, Passed
+from trainer.learner.losses import Loss, Targets
 from trainer.model.embeddings import settle_embeddings
 from trainer.planner import Workload
 from trainer.resources.environment import configure
 from trainer.resources.hub import model_folder
+from trainer.training.assembly import StartedLearner, default_precision
 from trainer.training.inheritance import read_heritage, with_heritage
-from trainer.training.start import Start
 
 __all__ = ["Datum", "Learner", "Output", "UserError", "load_config"]
 
 
-class Learner(learner.Learner):
+class Learner(StartedLearner):
     """`Learner(load_config(["model.path=..."]))`, on every rank."""
 
     def __init__(self, config: Config, world: World | None = None, workload: Workload | None = None) -> None:
@@ -42,19 +40,16 @@ class Learner(learner.Learner):
         local_device()  # refuses unusable GPUs before anything is downloaded
         self._id = uuid.uuid4().hex
         self._timing: defaultdict[str, float] = defaultdict(float)
-        config = with_heritage(config, read_heritage(config)).model_copy(deep=True)
+        config = config.model_copy(update={"precision": default_precision(config)}, deep=True)
+        config = with_heritage(config, read_heritage(config))
         model_folder(config)  # downloaded before there is a process group, whose collectives time out
         world = world or Job(config.parallel.timeout_minutes).connect()
-        self._base = base = BaseModel.of(config, world)
+        base = BaseModel.of(config, world)
         settle_embeddings(config, Path(base.folder), stop_token_ids=())
-        model = open_model(config, Path(base.folder))
-        start = Start(config, base, *model) if config.train.init_from else None
-        super().__init__(config, world, workload, model)
+        super().__init__(config, base, world, workload, config.train.init_from)
         self._id = self.world.gather(self._id)[0]
         self._timing.clear()
-        self._serving = start.serving if start else None  # the template and stop tokens follow the weights
-        if start:
-            start.load(self.engine)
+        self._serving = self.start.serving if self.start else None  # the template and stop tokens follow the weights
 
     def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Its metrics also say where the time went since the last step."""
@@ -66,21 +61,21 @@ class Learner(learner.Learner):
 
     def save_state(self, path: str | Path) -> None:
         """Write weights, optimizer and random state to a new folder."""
-        save_state(self, Path(path), self._serving, self._base)
+        save_state(self, Path(path), self._serving, self.base)
 
     def load_state(self, path: str | Path, optimizer: bool = True) -> None:
         """Read a checkpoint, or a run's newest, from any engine and rank count."""
         with agreeing(self.world, "load_state"):
             if self._has_gradient:
                 raise UserError("A gradient of the current weights is waiting. Call optim_step before load_state.")
-        self._serving = load_state(self, Path(path), optimizer, self._base).serving or self._serving
+        self._serving = load_state(self, Path(path), optimizer, self.base).serving or self._serving
 
     def export(self, path: str | Path, merge: bool = False) -> None:
         """Write a PEFT adapter, or a whole model."""
         agree(self.world, "export", merge=merge)
         out = Path(path).expanduser().absolute()
         state = out.with_name(f".{out.name}.state-{self._id}")
-        host_copy = HostSnapshot(self, self._base, self._serving)
+        host_copy = HostSnapshot(self, self.base, self._serving)
         host_copy.capture(state, {}, moments=False)
         writers = self.world.aside()
         with exporting(writers, out, self.config.parallel.timeout_minutes):
@@ -113,9 +108,9 @@ class Learner(learner.Learner):
         with self._timed("prepare_batch"):
             return super().pack(data, group_sizes, coupled)
 
-    def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> learner.Passed:
+    def _pass(self, batch: Batch, loss: Loss, targets: Targets, scale: float | None) -> Passed:
         with self._timed("forward_only" if scale is None else "forward_backward"):
-            return super()._pass(batch, objective, targets, scale)
+            return super()._pass(batch, loss, targets, scale)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

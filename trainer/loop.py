@@ -9,16 +9,14 @@ from trainer.config import Config
 from trainer.data import Corpus, Steps, load_corpus
 from trainer.distributed.job import Job, Stop
 from trainer.export.reference_model import has_reference_model, keep_reference_model, kept_reference_model
-from trainer.learner.learner import Learner
 from trainer.metrics import Tracker, profiled
-from trainer.model.build import open_model
 from trainer.model.embeddings import settle_embeddings
-from trainer.objectives.reference import build_task
+from trainer.training.assembly import StartedLearner, default_precision
 from trainer.training.divergence import Divergence
-from trainer.training.inheritance import run_heritage, with_heritage
+from trainer.training.inheritance import own_precision, run_heritage, with_heritage
+from trainer.training.reference import build_task
 from trainer.training.run_folder import RunFolder
 from trainer.training.saver import Saver
-from trainer.training.start import Start
 from trainer.training.step import Run, evaluate, workload
 
 log = logging.getLogger(__name__)
@@ -28,7 +26,8 @@ def train(config: Config, job: Job) -> bool:
     """Start or resume the run. Returns whether it is finished; if not, the same call carries on."""
     # No process group exists until the learner does, so however long these take, no collective can time out.
     heritage = job.share("heritage", {} if job.rank else run_heritage(config))
-    config = with_heritage(config, heritage)
+    precision = job.share("precision", None if job.rank else own_precision(config) or default_precision(config))
+    config = with_heritage(config.model_copy(update={"precision": precision}), heritage)
     with RunFolder(config, job, heritage) as folder:
         corpus = load_corpus(config)
         steps = Steps(corpus, config)
@@ -43,7 +42,7 @@ def train(config: Config, job: Job) -> bool:
         host_copy = _build_learner(config, job, folder, base, corpus, steps)
         learner = host_copy.learner
         stop = Stop(job, learner.world)
-        job.has_work_to_save = True  # DPO scores its reference here, and keeps what it has scored
+        job.has_work_to_save = True  # a reference is scored here, and kept as far as it got
         task = build_task(learner, corpus, steps, folder.reference, stop.agreed)
         if task is None:
             log.info("Stopped, because %s. The same command carries on.", stop.reason)
@@ -51,7 +50,7 @@ def train(config: Config, job: Job) -> bool:
         job.has_work_to_save = False
         resumed = folder.resume(learner)
 
-        run, first = Run(task, corpus, steps), resumed.step if resumed else 0
+        run, first = Run(task, task.stored_steps(steps), corpus, steps), resumed.step if resumed else 0
         with (
             Tracker(config, run.info(), resumed.state if resumed else None) as tracker,
             Saver(host_copy, folder, tracker, first) as saver,
@@ -79,19 +78,14 @@ def _build_learner(
         config.adapter = trained
     else:
         settle_embeddings(config, Path(base.folder), corpus.serving.stop_token_ids, corpus.train)
-    model, start, kept = open_model(config, Path(base.folder), resuming=bool(trained)), None, None
-    if config.train.init_from and folder.needs_start(corpus, steps):
-        kept = kept_reference_model(folder.path, folder.about) if trained else None
-        start = Start(config, base, *model, kept)
-        if not kept:
-            folder.check_start(start.identities)
-    learner = Learner(config, job.connect(), workload(corpus, steps), model)
+    start = config.train.init_from if config.train.init_from and folder.needs_start(corpus, steps) else None
+    kept = kept_reference_model(folder.path, folder.about) if start and trained else None
+    check = None if kept else lambda opened: folder.check_start(opened.identities)
+    learner = StartedLearner(config, base, job, workload(corpus, steps), kept or start, None, bool(trained), check)
     log.info("\n".join(corpus.describe() + learner.describe()))
     host_copy = HostSnapshot(learner, base, corpus.serving)
-    if start:
-        start.load(learner.engine)
-        if has_reference_model(folder.about) and not kept:
-            keep_reference_model(host_copy, folder.path, folder.about["start"])
+    if start and not kept and has_reference_model(folder.about):
+        keep_reference_model(host_copy, folder.path, folder.about["start"])
     return host_copy
 
 

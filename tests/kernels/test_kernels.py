@@ -22,7 +22,7 @@ DELTA = check.DeltaShape(heads=4, dim=16, key_heads=2, key_dim=8, width=4)
 
 
 @pytest.mark.parametrize(("kernels", "shape"), [(Kernels(attention="cpu-tiles"), HEADS), (Kernels(), DELTA)])
-def test_bf16_rounding_passes_the_start_up_check(kernels, shape, either_cpu):
+def test_bf16_rounding_passes_the_start_up_check(kernels, shape):
     assert 1e-4 < check.kernel_error(kernels, shape, CPU, torch.bfloat16) < check.TOLERANCE / 2
 
 
@@ -148,7 +148,7 @@ def test_a_confident_target_keeps_its_gradient_in_bf16():
 
 @pytest.mark.parametrize("window", [None, 40])
 @pytest.mark.parametrize(("spread", "offset"), [(1, 0), (1, 20), (6, 0)])
-def test_cpu_tiles_stay_precise_with_large_scores(spread, offset, window, monkeypatch, either_cpu):
+def test_cpu_tiles_stay_precise_with_large_scores(spread, offset, window, monkeypatch):
     """A shared offset puts every score near 400. A wide spread puts the best key far above the guess."""
     monkeypatch.setattr(tiling, "BLOCK_PAIRS", 64 * 96)
     parents = check.small_forest(CPU)

@@ -8,7 +8,7 @@ import trl
 from tests import plain, tiny
 from trainer.cli import main
 from trainer.data import Steps, load_corpus
-from trainer.objectives.reference import build_task
+from trainer.training.reference import build_task
 
 PAIRS = [(f"What is {n} + {n}?", f"It is {2 * n}.", f"It is surely {2 * n + 1}, I think.") for n in range(6)]
 
@@ -41,7 +41,7 @@ def test_the_loss_and_gradient_are_those_of_trl(tiny_model, overrides, tmp_path)
         piece.values.add_(0.005 * torch.randn(len(piece.values), generator=torch.Generator().manual_seed(0)))
     records = list(corpus.train)
     work = task.pack(records, "train")
-    output = learner.run(work.batch, task.objective, 1 / sum(work.counts))
+    output = learner.run(work.batch, task.objective.loss, 1 / sum(work.counts))
     (micro,) = work.batch.micro_batches
     prompt = (~records[0].samples[0].trained).sum()
     assert len(micro.forest.tokens) < sum(len(s.tokens) for r in records for s in r.samples) - len(records) * prompt

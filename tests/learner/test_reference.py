@@ -12,8 +12,8 @@ from tests.launching import train
 from tests.resume import faults, kit
 from trainer.data import Steps, load_corpus
 from trainer.distributed.stopping import STOPPED_EXIT_CODE as STOPPED
-from trainer.objectives.reference import build_task, is_scored
-from trainer.objectives.reference_scores import DamagedScores, ReferenceScores
+from trainer.training.reference import build_task, is_scored
+from trainer.training.reference_scores import DamagedScores, ReferenceScores
 from trainer.training.step import Run, evaluate
 
 
@@ -35,7 +35,8 @@ def unchanged_losses(learner, kept=None):
     """Each pair's loss in each step at a learning rate of 0, and in an evaluation."""
     corpus = load_corpus(learner.config)
     steps = Steps(corpus, learner.config)
-    run = Run(build_task(learner, corpus, steps, kept), corpus, steps)
+    task = build_task(learner, corpus, steps, kept)
+    run = Run(task, task.stored_steps(steps), corpus, steps)
     records = [*map(run.step, range(1, steps.total + 1)), evaluate(run.task, corpus, 0)]
     assert all(record.grad_norm > 0 for record in records[:-1])
     return np.array([row.loss for record in records for row in record.rows])
@@ -127,7 +128,7 @@ def test_a_damaged_file_is_scored_again_under_the_starting_weights(undamaged, tm
     if kind == "missing":  # a file that is sound but incomplete needs those weights too
         train(
             job,
-            before=faults.at("trainer.objectives.reference:answer_logprobs", faults.send(signal.SIGTERM), 2),
+            before=faults.at("trainer.training.reference:answer_logprobs", faults.send(signal.SIGTERM), 2),
             code=STOPPED,
         )
     train(job)

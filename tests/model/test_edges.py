@@ -77,7 +77,7 @@ def test_the_position_limit_is_where_transformers_fails(kind, shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("spread", "offset"), [(300, 0), (1e5, 0), (1, 400)])
-def test_cpu_attention_follows_pytorch_on_huge_scores(spread, offset, dtype, either_cpu):
+def test_cpu_attention_follows_pytorch_on_huge_scores(spread, offset, dtype):
     torch.manual_seed(0)
     q, k, v, grad = torch.randn(4, 96, 2, 16)
     q, k = spread * q, spread * k

@@ -64,7 +64,7 @@ def test_8_bit_adamw_follows_adamw_and_restores_exactly(tiny_model):
 
 
 @pytest.mark.parametrize("way", ["plain", "compiled", "dropout", "nf4", "fp8"])
-def test_a_lora_update_below_bf16s_resolution_is_not_rounded_away(way, either_cpu):
+def test_a_lora_update_below_bf16s_resolution_is_not_rounded_away(way):
     torch.manual_seed(0)
     config = AdapterConfig(rank=1, alpha=1, dropout=0.1 * (way == "dropout"))
     base = torch.nn.Linear(64, 256, bias=False, dtype=torch.bfloat16).requires_grad_(False)

@@ -18,7 +18,7 @@ from trainer.errors import UserError
 from trainer.export.write import export
 from trainer.learner.learner import Learner
 from trainer.model.embeddings import settle_embeddings
-from trainer.objectives.sft import datum_of
+from trainer.training.task import datum_of
 
 START, END, THINK, UNTHINK = 256, 257, 259, 260
 CHAT = [{"role": "user", "content": "Jar?"}, {"role": "assistant", "reasoning_content": "Look.", "content": "Full."}]

@@ -92,7 +92,7 @@ def test_it_is_finished_and_its_export_is_still_that_export(name):
 
 def test_it_goes_on_with_its_reference_and_gains_the_full_digests(monkeypatch):
     said, references = [], list(Path("dpo").glob("reference-*"))
-    monkeypatch.setattr(logging.getLogger("trainer.objectives.reference"), "info", lambda text, *_: said.append(text))
+    monkeypatch.setattr(logging.getLogger("trainer.training.reference"), "info", lambda text, *_: said.append(text))
     train("dpo", *LONGER)
     train("dpo", "train.epochs=3", "train.extend=true")
     assert list(Path("dpo").glob("reference-*")) == references

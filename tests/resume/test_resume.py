@@ -79,7 +79,7 @@ def test_a_signal_to_one_worker_saves_all_at_one_step(job, run, number):
 
 @pytest.mark.parametrize(("chunk", "step"), [(3, 4), (7, 10)])
 def test_a_signal_during_evaluation(job, run, unbroken, chunk, step):
-    in_first_chunk = at("trainer.objectives.sft:Work.rows", faults.send(signal.SIGTERM), step + chunk, rank=1)
+    in_first_chunk = at("trainer.training.task:Work.rows", faults.send(signal.SIGTERM), step + chunk, rank=1)
     train(job, 2, in_first_chunk, STOPPED)
     assert kit.steps_saved(run)[-1] == step
     assert "eval_loss" not in kit.history(run)[-1]
@@ -140,9 +140,9 @@ def test_dpo_keeps_the_reference_it_began_with(job, run, tmp_path, unbroken):
     whole = unbroken(*settings)
     assert kit.history(whole)[0]["loss"] == pytest.approx(0.693147, abs=1e-5)  # the policy is its own reference
 
-    scoring = at("trainer.objectives.reference:answer_logprobs", faults.send(signal.SIGTERM), 2)
+    scoring = at("trainer.training.reference:answer_logprobs", faults.send(signal.SIGTERM), 2)
     train([*job, *settings], before=scoring, code=STOPPED)
-    crashing = at("trainer.objectives.reference:answer_logprobs", faults.crash, 2)
+    crashing = at("trainer.training.reference:answer_logprobs", faults.crash, 2)
     assert "Scoring 12 pairs" in train([*job, *settings, "checkpoint.every_minutes=1e-9"], before=crashing, code=1)
     assert "Scoring 7 pairs" in train([*job, *settings], before=stop_after(3), code=STOPPED)
     start.unlink()

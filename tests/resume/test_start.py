@@ -26,7 +26,7 @@ def start(model, source, *overrides):
     config = load_config([f"model.path={model}", f"train.init_from={source}", "precision=fp32", *overrides])
     config = with_heritage(config, read_heritage(config))
     opened = open_model(config, model)
-    return Start(config, BaseModel.of(config), *opened), config, opened
+    return Start(config, BaseModel.of(config), *opened, config.train.init_from), config, opened
 
 
 def started(model, source, *overrides):

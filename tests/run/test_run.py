@@ -18,7 +18,7 @@ from tests.metrics.test_wandb import offline_points, steps_of
 from tests.resume.kit import state, write_chats
 from trainer.config import read_config
 from trainer.data import Steps, load_corpus
-from trainer.objectives.sft import datum_of
+from trainer.training.task import datum_of
 
 ROOT = Path(__file__).parents[2]
 

@@ -29,8 +29,11 @@ def main(argv: list[str]) -> None:
 
     from trainer.planner.report import plan
     from trainer.resources.hub import model_folder
+    from trainer.training.assembly import default_precision
     from trainer.training.inheritance import preview
 
+    if config.plan.gpu == "cpu":
+        config.precision = default_precision(config)
     config = preview(config)
     folder = model_folder(config, weights=False)
     report = plan(config, folder, _read_data(config) if args.data or _is_quick(config, folder) else None)

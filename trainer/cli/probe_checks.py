@@ -20,9 +20,9 @@ from trainer.data.render import Renderer, RenderOptions, merge_turns
 from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.distributed.job import World
 from trainer.errors import UserError
-from trainer.objectives.sft import datum_of
 from trainer.planner import Workload
 from trainer.resources.hub import model_folder
+from trainer.training.task import datum_of
 
 RANKS = (1, 32)
 RATE = 1e-3

@@ -19,18 +19,16 @@ from trainer.errors import UserError
 from trainer.export.keys import export_root
 from trainer.export.peft_adapter import SETTINGS
 from trainer.export.reference_model import IN_EXPORT, IN_RUN, find_reference_model, has_reference_model
-from trainer.learner.learner import Learner
 from trainer.metrics import RunInfo
 from trainer.metrics.entries import eval_entry
-from trainer.model.build import open_model
-from trainer.objectives.reference import build_task
 from trainer.planner import Workload
 from trainer.resources.hub import model_folder, start_folder
 from trainer.resources.run_paths import checkpoint_paths
+from trainer.training.assembly import StartedLearner, default_precision
 from trainer.training.divergence import Divergence
 from trainer.training.inheritance import read_heritage, record_of, with_heritage
+from trainer.training.reference import build_task
 from trainer.training.run_folder import FINAL
-from trainer.training.start import Start
 from trainer.training.step import evaluate
 
 log = logging.getLogger(__name__)
@@ -49,31 +47,27 @@ class Trained(NamedTuple):
 
 def score(config: Config, job: Job, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The `eval_*` metrics. Every rank calls it, and gets the same losses. `overrides` are the command's."""
-    config = config.model_copy(deep=True)
+    precision = job.share("precision", None if job.rank else default_precision(config))
+    config = config.model_copy(update={"precision": precision}, deep=True)
     trained = _settle(config)
     _follow_data(config, trained.data, overrides)
     if trained.objective and trained.objective["name"] == config.objective.name:
         config.objective = validate({"objective": trained.objective | _given(config, "objective", overrides)}).objective
     config = with_heritage(config, read_heritage(config))
     corpus = _corpus(config)
-    base = BaseModel.of(config, job)
-    model = open_model(config, Path(base.folder))
-    start = Start(config, base, *model) if config.train.init_from else None
-    reference = Start(config, base, *model, trained.reference) if trained.reference else None
     half = int(corpus.eval.column("tokens").sum()) // 2  # a forward pass is half of training's work
     workload = Workload(int(corpus.eval.column("longest").max()), run_tokens=half, trains=False)
-    learner = Learner(config, job.connect(), workload, model)
-    if reference:
-        reference.load(learner.engine)
-    task = build_task(learner, corpus, None)  # DPO scores its reference here, before the tuned weights are loaded
+    base = BaseModel.of(config, job)
+    learner = StartedLearner(config, base, job, workload, trained.reference, later=config.train.init_from)
+    task = build_task(learner, corpus, None)  # a reference is scored here, before the tuned weights are loaded
     assert task is not None
-    if start:
-        start.load(learner.engine)
+    if learner.later:
+        learner.later.load(learner.engine)
     record = evaluate(task, corpus, 0)
     assert record is not None
     Divergence(learner, job).check_evaluation(record, corpus.eval)
     info = RunInfo(0, 1, learner.world.size, learner.world.device.type, "", None, "", {}, {}, {})
-    by_token = config.objective.name == "sft"
+    by_token = task.objective.perplexity
     entry = eval_entry(record, info, perplexity=by_token)
     counts = {"records": len(record.rows)} | ({"targets": sum(row.count for row in record.rows)} if by_token else {})
     return {key: value for key, value in entry.items() if key.startswith("eval_")} | counts
@@ -103,8 +97,9 @@ def _settle(config: Config) -> Trained:
             raise UserError(f"model.path={config.model.path} is not a base model, so leave train.init_from out.")
         config.model.path, config.train.init_from = None, config.model.path
     if config.train.init_from is None:
-        if config.objective.name == "dpo":
-            raise UserError("objective=dpo compares a tuned model with its base. Give a run or an adapter to score.")
+        if config.objective.build().reference:
+            what = f"objective={config.objective.name} compares a tuned model with its base"
+            raise UserError(f"{what}. Give a run or an adapter to score.")
         # The smallest new adapter. It changes nothing, and spares the base its fp32 copy and gradients.
         config.adapter = AdapterConfig(**_quantization(config), rank=1, embeddings="none")
         return Trained(export_record(model_folder(config, weights=False)).get("data", {}))
@@ -145,7 +140,7 @@ def _follow_checkpoint(config: Config, folder: Path) -> Trained:
 def _follow_adapter(config: Config, folder: Path) -> Trained:
     config.adapter = AdapterConfig(**_quantization(config))
     record, reference = export_record(folder), None
-    if config.objective.name == "dpo" and record.get("reference", (folder / IN_EXPORT).exists()):
+    if config.objective.build().reference and record.get("reference", (folder / IN_EXPORT).exists()):
         if not (reference := folder / IN_EXPORT).exists():
             raise UserError(
                 f"{folder} lacks the adapter that its DPO run began with, which is its reference. "
@@ -157,7 +152,7 @@ def _follow_adapter(config: Config, folder: Path) -> Trained:
 
 
 def _reference(config: Config, run_dir: Path, run: dict[str, Any] | None) -> Path | None:
-    if config.objective.name != "dpo" or not (run and has_reference_model(run)):
+    if not (config.objective.build().reference and run and has_reference_model(run)):
         return None
     if found := find_reference_model(run_dir, run):
         return found

@@ -15,7 +15,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from trainer.config.schema import Config
+from trainer.config.schema import OBJECTIVES, Config
 from trainer.errors import UserError, suggest
 
 CONF = Path(__file__).parent.parent / "conf"
@@ -24,7 +24,9 @@ DEFAULTS["optim"]["lr"] = None  # it depends on other keys
 # These can come from `train.init_from`, so a config must show whether they were given or left to their default.
 INHERITABLE = {"adapter": list(DEFAULTS["adapter"]), "data": ["renderer", "chat_template"]}
 UNSET = {section: DEFAULTS[section] | dict.fromkeys(keys, MISSING) for section, keys in INHERITABLE.items()}
-ConfigStore.instance().store(name="schema", node=DEFAULTS | UNSET)
+ConfigStore.instance().store(name="schema", node=DEFAULTS | UNSET | {"precision": MISSING})
+for name in OBJECTIVES:
+    ConfigStore.instance().store(name, {"name": name}, group="objective")
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
@@ -62,18 +64,15 @@ def _stage_name(config: Config) -> str | None:
 
 
 def _resolve(composed: DictConfig) -> Any:
-    """Plain values, less the inheritable keys that nobody gave. Interpolations see those keys' defaults."""
-    unset = [
-        (section, key)
-        for section, keys in INHERITABLE.items()
-        for key in keys
-        if OmegaConf.is_dict(composed.get(section)) and OmegaConf.is_missing(composed[section], key)
-    ]
+    """Plain values, less the inheritable keys and the precision, if not given. Interpolations see their defaults."""
+    keys = [(section, key) for section in INHERITABLE for key in INHERITABLE[section]] + [("", "precision")]
+    nodes = {section: composed.get(section) for section in INHERITABLE} | {"": composed}
+    unset = [(at, key) for at, key in keys if OmegaConf.is_dict(nodes[at]) and OmegaConf.is_missing(nodes[at], key)]
     for section, key in unset:
-        composed[section][key] = DEFAULTS[section][key]
+        nodes[section][key] = DEFAULTS.get(section, DEFAULTS)[key]
     values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     for section, key in unset:
-        del values[section][key]
+        del (values[section] if section else values)[key]
     return values
 
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -90,9 +92,17 @@ class OptimConfig(Section):
         return {key: value for key, value in values.items() if key != "lr"} if unset else values
 
 
+# They are plug-ins: nothing outside their package names one.
+OBJECTIVES = tuple(module.name for module in iter_modules(import_module("trainer.objectives").__path__))
+
+
 class ObjectiveConfig(Section):
-    name: Literal["sft", "dpo"] = "sft"
+    name: Literal[OBJECTIVES] = "sft"  # type: ignore[valid-type]
     beta: PositiveFloat = 0.1
+
+    def build(self) -> Any:
+        """A `trainer.objectives.Objective`."""
+        return getattr(import_module(f"trainer.objectives.{self.name}"), str(self.name).capitalize())(self)
 
 
 class TrainConfig(Section):
@@ -143,9 +153,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _derive_rate(self) -> Self:
-        dpo = self.objective.name == "dpo"
-        if "lr" not in self.optim.model_fields_set and (dpo or self.adapter.name == "none"):
-            self.optim.lr = 5e-6 if dpo else 1e-5
+        rate = self.objective.build().lr or (1e-5 if self.adapter.name == "none" else None)
+        if rate and "lr" not in self.optim.model_fields_set:
+            self.optim.lr = rate
             self.optim.model_fields_set.remove("lr")  # it is derived again if the adapter is inherited
         return self
 

@@ -30,7 +30,7 @@ class TokenCache:
     def __init__(self, config: Config) -> None:
         self.config, data = config, config.data
         self.model = model_folder(config, weights=False)
-        self.pairs = config.objective.name == "dpo"
+        self.pairs = config.objective.build().pairs
         self.options = render_options(config)
         model_files = {path for name in TOKENIZER_FILES for path in self.model.glob(name) if path.is_file()}
         self._model_files = {path: self._state(path) for path in sorted(model_files)}
@@ -95,7 +95,7 @@ def render_options(config: Config) -> dict[str, Any]:
         "renderer": data.renderer,
         "chat_template": _read_template(data.chat_template) if data.chat_template else None,
         "thinking": data.thinking,
-        "train_on": "last" if config.objective.name == "dpo" else data.train_on,
+        "train_on": "last" if config.objective.build().pairs else data.train_on,
         "template_args": data.template_args,
         "legacy_reading": data.legacy_reading,
     }

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import warnings
 from pathlib import Path
@@ -40,6 +41,15 @@ def local_device() -> torch.device:
         )
     _check_kernels(index)
     return torch.device("cuda", index)
+
+
+def lacks_bf16() -> bool:
+    """Whether this rank runs on a CPU without bf16 instructions, where bf16 matmuls take up to 70 times as long."""
+    if usable_gpus():
+        return False
+    claimed = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    # oneDNN also claims them for older AVX-512 processors, where it emulates them.
+    return not (claimed and (platform.machine() != "x86_64" or torch.cpu._is_avx512_bf16_supported()))
 
 
 def _has_gpus() -> bool:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -35,13 +35,28 @@ def _exit(message: str) -> NoReturn:
     os._exit(1)
 
 
+class Axis(NamedTuple):
+    """One dimension of the mesh of ranks, as this rank sees it."""
+
+    rank: int
+    size: int
+    group: Any = None  # the default group
+
+
 @dataclass(frozen=True)
 class World:
+    """All ranks. Work is divided along named axes; `rank` and `size` are for files, logs and agreement."""
+
     rank: int
     size: int
     device: torch.device
     control: Any = None  # a gloo group, for small objects that should not queue behind device work
     abort: Callable[[str], NoReturn] = _exit  # ends the job with a message, from any thread
+
+    @property
+    def data(self) -> Axis:
+        """The ranks that take different micro-batches, and whose gradients are summed."""
+        return Axis(self.rank, self.size)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -10,7 +10,7 @@ from trainer.config import Config
 from trainer.distributed.job import World
 from trainer.engines.optimizer import Optimizer
 from trainer.engines.pieces import Piece
-from trainer.model.scorer import DeviceForest, Scorer
+from trainer.model.scorer import DeviceForest, Scorer, Scores
 from trainer.model.weights import Weights
 
 
@@ -32,7 +32,7 @@ class Engine(ABC):
     def __init__(self, setup: Setup) -> None:
         self.name, self.scorer, self.world = setup.name, setup.scorer, setup.world
 
-    def forward(self, forest: DeviceForest) -> Tensor:
+    def forward(self, forest: DeviceForest) -> Scores:
         return self.scorer(forest)
 
     @abstractmethod

@@ -19,7 +19,7 @@ from trainer.distributed.job import limit_waiting
 from trainer.engines.base import Engine, Setup
 from trainer.engines.optimizer import Optimizer, host_threads
 from trainer.engines.pieces import Piece, materialize, move_buffers, whole
-from trainer.model.scorer import DeviceForest
+from trainer.model.scorer import DeviceForest, Scores
 
 
 class _Bridge(torch.optim.Optimizer):
@@ -156,7 +156,7 @@ class ZeroEngine(Engine):
         grads = {name: piece.values for name, piece in self._pieces(gradient).items()}
         self._norm = self.optimizer.step(self._masters, grads, self._lr)
 
-    def forward(self, forest: DeviceForest) -> Tensor:
+    def forward(self, forest: DeviceForest) -> Scores:
         if self._stage < 3:
             return self._engine(forest)
         with torch.autograd.graph.saved_tensors_hooks(_pack_view, _unpack_view):

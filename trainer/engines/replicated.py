@@ -42,7 +42,7 @@ class ReplicatedEngine(Engine):
         self._bucket.flush()
 
     def step(self, lr: float) -> float:
-        dist.all_reduce(self._flat_grad)
+        dist.all_reduce(self._flat_grad, group=self.world.data.group)
         norm = self.optimizer.step(self._masters, self._grads, lr)
         self._flat_grad.zero_()
         self.refresh()

@@ -2,10 +2,12 @@
 
 import json
 import math
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
 import torch
+from peft import LoraConfig
 from torch import Tensor
 
 from trainer.errors import UserError
@@ -50,13 +52,13 @@ class PeftSettings:
         ]
         if variants:
             raise ValueError(f"it uses {', '.join(variants)}")
-        self.rank, alpha = settings.get("r", 0), settings.get("lora_alpha", 0)
-        if not all(isinstance(number, int | float) and 0 < number < math.inf for number in (self.rank, alpha)):
+        if not all(isinstance(n, int | float) and 0 < n < math.inf for n in map(settings.get, ("r", "lora_alpha"))):
             raise ValueError(f"its {SETTINGS} needs positive numbers for `r` and `lora_alpha`")
-        self.scale: float = alpha / (math.sqrt(self.rank) if settings.get("use_rslora") else self.rank)
-        self.dropout: float = settings.get("lora_dropout") or 0.0
-        self.base, self.revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
-        rows = settings.get("trainable_token_indices") or []
+        with warnings.catch_warnings(action="ignore"):  # of keys that a later release of PEFT has added
+            peft = LoraConfig.from_peft_type(**settings | {"peft_type": "LORA"})
+        self.rank, self.dropout, self.revision = peft.r, peft.lora_dropout or 0.0, peft.revision
+        self.scale: float = peft.lora_alpha / (math.sqrt(peft.r) if peft.use_rslora else peft.r)
+        self.base, rows = str(peft.base_model_name_or_path or ""), peft.trainable_token_indices or []
         self.token_ids, *others = rows.values() if isinstance(rows, dict) else [rows]
         if not isinstance(self.token_ids, list) or not all(type(token) is int for token in self.token_ids):
             raise ValueError(f"`trainable_token_indices` in its {SETTINGS} must list token ids")

@@ -11,6 +11,7 @@ from trainer.checkpoint.state import HostSnapshot
 from trainer.checkpoint.store import Checkpoint, open_checkpoint
 from trainer.checkpoint.watchdog import ending_on_stall
 from trainer.config import Config
+from trainer.config.schema import ObjectiveConfig
 from trainer.errors import UserError
 from trainer.export.adapter import write_adapter
 from trainer.export.peft_adapter import SETTINGS, TENSORS, PeftSettings
@@ -23,8 +24,8 @@ IN_RUN, IN_EXPORT = "reference-model", "reference"
 
 
 def has_reference_model(run: dict[str, Any] | None) -> bool:
-    """Whether the run with this record is DPO against other weights than its base's."""
-    return bool(run and run["start"] and run["config"]["objective"]["name"] == "dpo")
+    """Whether the run with this record has a reference other than its base model."""
+    return bool(run and run["start"] and ObjectiveConfig(**run["config"]["objective"]).build().reference)
 
 
 def keep_reference_model(host_copy: HostSnapshot, run_dir: Path, identity: str) -> None:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from trainer.kernels.cpu.attention import Tiles
-from trainer.kernels.cpu.widening import as_factor
 from trainer.kernels.layout import Layout
 from trainer.kernels.rows import Runs
 from trainer.kernels.varlen import Flash3, Flash4, Grads, Reference, TorchFlash, Varlen
@@ -58,8 +57,8 @@ def _along_paths(name: str, layout: Layout, scale: float, window: int | None) ->
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, forest: Tensor, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _kernel(forest, scale, window).forward(*(as_factor(x).contiguous() for x in (q, k, v)))
-    return out.to(q.dtype).contiguous(), lse.contiguous()
+    out, lse = _kernel(forest, scale, window).forward(*(x.contiguous() for x in (q, k, v)))
+    return out.contiguous(), lse.contiguous()
 
 
 @torch.library.custom_op("espalier::attention_backward", mutates_args=())
@@ -74,7 +73,7 @@ def _backward(
     scale: float,
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = (as_factor(x).contiguous() for x in (grad, q, k, v, out, lse))
+    inputs = (x.contiguous() for x in (grad, q, k, v, out, lse))
     dq, dk, dv = (x.to(q.dtype).contiguous() for x in _kernel(forest, scale, window).backward(*inputs))
     return dq, dk, dv
 

@@ -7,9 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.kernels import fp8
-from trainer.kernels.cpu.widening import as_factor, is_widened
-
-WIDENED_ROWS = 2048  # at a time: larger fp32 copies would be paged in anew for each product
 
 
 @torch.library.custom_op("espalier::sum_of_products", mutates_args=())
@@ -18,14 +15,11 @@ def sum_of_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | No
 
     The smallest comes first: added to a rounded bf16 result, it could be rounded away.
     """
-    if len(lefts[0]) > WIDENED_ROWS and is_widened(lefts[0]):
-        parts = zip(*(left.split(WIDENED_ROWS) for left in lefts), strict=True)
-        return torch.cat([sum_of_products(list(part), rights, bias) for part in parts])
-    pairs = zip(map(as_factor, lefts), map(as_factor, rights), strict=True)
-    out = torch.mm(*next(pairs)) if bias is None else torch.addmm(as_factor(bias), *next(pairs))
+    pairs = zip(lefts, rights, strict=True)
+    out = torch.mm(*next(pairs)) if bias is None else torch.addmm(bias, *next(pairs))
     for left, right in pairs:
         out.addmm_(left, right)
-    return out.to(lefts[0].dtype)
+    return out
 
 
 @sum_of_products.register_fake

@@ -85,6 +85,10 @@ class Batch:
             for datum, example, part in zip(self.data, self.examples, values.split(self.counts), strict=True)
         ]
 
+    def by_pair(self, values: Tensor) -> Tensor:
+        """[targets] -> [pairs, 2], each datum's sum in fp64."""
+        return torch.stack([part.sum() for part in values.double().split(self.counts)]).view(-1, 2)
+
     def _digest(self) -> bytes:
         """Of the values that are used, whichever types they were given in."""
         tokens = [np.asarray(datum.tokens, np.int32) for datum in self.data]

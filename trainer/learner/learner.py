@@ -24,21 +24,21 @@ from trainer.distributed.job import Job, World
 from trainer.engines import Setup, build_engine
 from trainer.errors import UserError, suggest
 from trainer.kernels.choose import choose_kernels
-from trainer.kernels.cpu.widening import has_bf16_products, widen_products
 from trainer.kernels.layout import Kernels
 from trainer.kernels.rows import upload
 from trainer.learner.batch import Batch, Datum
-from trainer.learner.losses import LOSSES, Objective, Targets, cross_entropy
+from trainer.learner.losses import LOSSES, Loss, Targets, cross_entropy
 from trainer.learner.random_stream import RandomStream
 from trainer.learner.trial import fit
 from trainer.model.build import FreshWeights, compute_dtype, open_model
-from trainer.model.flops import mixer_shapes, training_flops
+from trainer.model.families import why_unpacked
+from trainer.model.flops import training_flops
 from trainer.model.lora import out_of_reach
-from trainer.model.scorer import DeviceForest, Scorer
+from trainer.model.scorer import DeviceForest, PackedScorer, Scorer
 from trainer.model.weights import Weights
 from trainer.packing import Packer
 from trainer.packing.balance import GATHERED_PER_TOKEN
-from trainer.planner import Settings, Workload, choose_settings
+from trainer.planner import Settings, Workload, choose_settings, given_settings
 from trainer.resources.environment import reuse_freed_memory
 from trainer.resources.hub import model_folder
 
@@ -96,30 +96,31 @@ class Learner:
         scorer, base = model or open_model(config, model_folder(config))
         self.world = world or Job(config.parallel.timeout_minutes).connect()
         agree(self.world, "Learner", **dict(flatten(config.model_dump(include=SAME_ON_ALL_RANKS))))
-        self.random = RandomStream(self.world.device, config.train.seed + self.world.rank)
-        # DPO compares the policy with a reference that has no dropout, and the noise would count as a preference.
-        self._uses_dropout = config.objective.name != "dpo"
+        self.random = RandomStream(self.world.device, config.train.seed + self.world.data.rank)
+        # A reference is scored without dropout, and the noise would count as a preference.
+        self._uses_dropout = not config.objective.build().reference
         longest = min(config.data.max_length, scorer.position_limit or config.data.max_length)
         self._workload = workload = workload or Workload(longest, rows_per_token=GATHERED_PER_TOKEN)
         device, dtype = self.world.device, compute_dtype(config)
         if config.precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             raise UserError(f"The {torch.cuda.get_device_name()} has no FP8 products. Use precision=bf16.")
-        if device.type == "cpu" and dtype == torch.bfloat16 and not has_bf16_products():
-            widen_products()
         self.vocabulary = len(scorer.lm.get_input_embeddings().weight)
         self.flops = training_flops(scorer)
         self.unreached = out_of_reach(scorer.lm, scorer.runner.blocks) if config.adapter.name != "none" else []
-        if scorer.unpacked and (named := config.kernels.named_gpu_kernels):
-            raise UserError(f"{named[0]} is for packed models, and {scorer.unpacked}. Set it to auto.")
-        self.kernels = Kernels() if scorer.unpacked else choose_kernels(config, self.world, *mixer_shapes(scorer))
-        self.compiled = not scorer.unpacked and self._worth_compiling(workload)
-        settings = choose_settings(config, scorer, self.world, workload)
+        self._why_unpacked = why_unpacked(scorer.lm.config)
+        if not scorer.packs and (named := config.kernels.named_gpu_kernels):
+            raise UserError(f"{named[0]} is for packed models, and {self._why_unpacked}. Set it to auto.")
+        self.kernels = choose_kernels(config, self.world, *scorer.mixers) if scorer.mixers else Kernels()
+        self.compiled = scorer.packs and self._worth_compiling(workload)
+        given = given_settings(config, scorer, device.type)
+        settings = given or choose_settings(config, scorer, self.world, workload)
         weights = FreshWeights(scorer, base, config, device)
         self.engine = build_engine(Setup(settings.engine, scorer, weights, dtype, config, self.world))
-        if self.compiled:
+        if self.compiled and isinstance(scorer, PackedScorer):
             scorer.compile_regions()
         self.apply(settings)
-        fit(self, workload)
+        if not given:
+            fit(self, workload)
         self._has_gradient = False  # the trial's was zero
         if device.type == "cpu":
             reuse_freed_memory()
@@ -128,7 +129,7 @@ class Learner:
         """Change the token budget or the recomputation. Results stay the same."""
         scorer = self.engine.scorer
         self.settings = settings
-        mode = "none" if scorer.unpacked else self.config.packing.name
+        mode = self.config.packing.name if scorer.packs else "none"
         synchronous = settings.engine not in ("ddp", "zero1")
         # No more gathered rows than memory was planned for. A CPU's attention does not gather by path.
         gathers = self.kernels.attention != "cpu-tiles"
@@ -144,11 +145,9 @@ class Learner:
     @property
     def kernels_in_use(self) -> dict[str, str]:
         scorer = self.engine.scorer
-        if scorer.unpacked:
+        if not scorer.mixers:
             return {"attention": f"transformers-{scorer.lm.config._attn_implementation}"}
-        return {"attention": self.kernels.attention} | (
-            {"delta": self.kernels.delta} if mixer_shapes(scorer)[1] else {}
-        )
+        return {"attention": self.kernels.attention} | ({"delta": self.kernels.delta} if scorer.mixers[1] else {})
 
     def describe(self) -> list[str]:
         """Lines for the start of a run."""
@@ -168,8 +167,8 @@ class Learner:
             f"Packing: {self.packer.mode}, {settings.tokens:,} tokens a micro-batch; {in_budget} of "
             f"{len(scorer.runner.blocks)} blocks recomputed{''.join(note for note, holds in notes.items() if holds)}.",
         ]
-        if scorer.unpacked:
-            lines.append(f"This model runs one sample at a time through its own forward: {scorer.unpacked}.")
+        if self._why_unpacked:
+            lines.append(f"This model runs one sample at a time through its own forward: {self._why_unpacked}.")
         if self.config.adapter.dropout and not self._uses_dropout:
             lines.append("Dropout is off, as always under DPO, so adapter.dropout has no effect.")
         if self.unreached:
@@ -178,7 +177,8 @@ class Learner:
 
     def pack(self, data: Sequence[Datum], group_sizes: Sequence[int] | None = None, coupled: bool = False) -> Batch:
         """Safe to call from another thread, ahead of the step that uses the batch."""
-        batch = Batch(data, self.packer, self.vocabulary, self.world.rank, self.world.size, group_sizes, coupled)
+        data_axis = self.world.data
+        batch = Batch(data, self.packer, self.vocabulary, data_axis.rank, data_axis.size, group_sizes, coupled)
         for number, example in enumerate(batch.examples):
             if (limit := self.engine.scorer.position_limit) and len(example.tokens) > limit:
                 raise UserError(f"Datum {number} is longer than the model's table of {limit:,} positions. Shorten it.")
@@ -205,10 +205,10 @@ class Learner:
         self._has_gradient = False
         return {"grad_norm:mean": norm, "update_successful:mean": float(math.isfinite(norm))}
 
-    def run(self, batch: Batch, objective: Objective, scale: float | None) -> Output:
+    def run(self, batch: Batch, loss: Loss, scale: float | None) -> Output:
         """A packed batch's forward pass, and with a `scale` its backward pass."""
         agree(self.world, "a step" if scale is not None else "an evaluation", data=batch.digest, scale=scale)
-        return self._run(batch, objective, scale)
+        return self._run(batch, loss, scale)
 
     def logprobs(self, batch: Batch, training: bool) -> Tensor:
         """[targets]: bit for bit what the next `run` would compute, with a `scale` if `training`. Changes nothing."""
@@ -226,12 +226,12 @@ class Learner:
             return self._two_passes(batch, lambda flat: loss(data, batch.by_datum(flat)), scale)
         return self._run(batch, LOSSES[loss][0], scale)
 
-    def _run(self, batch: Batch, objective: Objective, scale: float | None) -> Output:
+    def _run(self, batch: Batch, loss: Loss, scale: float | None) -> Output:
         if scale is not None and batch.needs_two_passes:
-            return self._two_passes(batch, lambda logprobs: objective(logprobs, batch.targets), scale)
+            return self._two_passes(batch, lambda logprobs: loss(logprobs, batch.targets), scale)
         with self._mode(training=scale is not None):
-            flat, *seconds = self._pass(batch, objective, batch.targets, scale)
-        return Output(batch, flat, objective(flat.double(), batch.targets), *seconds)
+            flat, *seconds = self._pass(batch, loss, batch.targets, scale)
+        return Output(batch, flat, loss(flat.double(), batch.targets), *seconds)
 
     def _two_passes(self, batch: Batch, loss: Callable[[Tensor], Tensor], scale: float | None) -> Output:
         """For a loss that couples micro-batches: its gradient by each log-probability becomes that target's weight."""
@@ -262,25 +262,25 @@ class Learner:
         with torch.set_grad_enabled(training), self.random.drawing():
             yield
 
-    def _pass(self, batch: Batch, objective: Objective, targets: Targets, scale: float | None) -> Passed:
+    def _pass(self, batch: Batch, loss: Loss, targets: Targets, scale: float | None) -> Passed:
         began, device = time.perf_counter(), self.world.device
-        multiple = 1 if self.engine.scorer.unpacked else ROUND_TOKENS[device.type]
+        multiple = ROUND_TOKENS[device.type] if self.engine.scorer.packs else 1
         flat = torch.zeros(len(targets.group), device=device)
         targets = targets.map(lambda column: upload(column.numpy(), device))
         for micro in batch.micro_batches:
             forest = DeviceForest(micro.forest.rounded(multiple), device, self.kernels)
             index = upload(micro.index, device)
             self.engine.scorer.runner.recompute = self.recomputed(len(micro.forest.tokens))
-            logprobs = self.engine.forward(forest)[: len(index)]  # none of a filler's
+            logprobs = self.engine.forward(forest).logprobs[: len(index)]  # none of a filler's
             flat[index] = logprobs.detach()
             if scale is not None:
-                loss = objective(logprobs, targets.select(index)).sum() * scale
-                self.engine.backward(loss, last=micro is batch.micro_batches[-1])
+                total = loss(logprobs, targets.select(index)).sum() * scale
+                self.engine.backward(total, last=micro is batch.micro_batches[-1])
                 self._has_gradient = True
             del logprobs  # with no backward pass, its graph still holds the activations
         self.world.synchronize()
         computed = time.perf_counter()
-        dist.all_reduce(flat)
+        dist.all_reduce(flat, group=self.world.data.group)
         return flat.cpu(), computed - began, time.perf_counter() - computed
 
     def _worth_compiling(self, workload: Workload) -> bool:
@@ -290,7 +290,7 @@ class Learner:
         # A GPU trains compiled however short the run is: memory is planned for it, and a trial run should be like
         # the real one.
         wanted = kind == "cuda" and (workload.trains or workload.run_tokens is None)
-        if not wanted and (workload.run_tokens or 0) * self.flops.token / self.world.size <= COMPILE_FLOPS[kind]:
+        if not wanted and (workload.run_tokens or 0) * self.flops.token / self.world.data.size <= COMPILE_FLOPS[kind]:
             return False
         if all(self.world.gather(bool(shutil.which("g++")))):
             return True

@@ -1,4 +1,4 @@
-"""Target log-probabilities -> loss. An objective returns one sum for each group; the caller owns the denominator."""
+"""Target log-probabilities -> loss. A loss returns one sum for each group; the caller owns the denominator."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Targets:
         return values.new_zeros(self.groups).index_add(0, self.group, values * self.weights)
 
 
-Objective = Callable[[Tensor, Targets], Tensor]
+Loss = Callable[[Tensor, Targets], Tensor]
 
 
 def cross_entropy(logprobs: Tensor, targets: Targets) -> Tensor:
@@ -49,8 +49,8 @@ def ppo(logprobs: Tensor, targets: Targets) -> Tensor:
     return -targets.sums(torch.minimum(ratio * targets.advantages, clipped * targets.advantages))
 
 
-# name -> (objective, the fields that each Datum must have)
-LOSSES: dict[str, tuple[Objective, tuple[str, ...]]] = {
+# name -> (loss, the fields that each Datum must have)
+LOSSES: dict[str, tuple[Loss, tuple[str, ...]]] = {
     "cross_entropy": (cross_entropy, ()),
     "importance_sampling": (importance_sampling, ("logprobs", "advantages")),
     "ppo": (ppo, ("logprobs", "advantages")),

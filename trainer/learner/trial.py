@@ -9,14 +9,13 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from trainer.errors import UserError
 from trainer.learner.losses import cross_entropy
-from trainer.learner.trial_record import TrialRecord
+from trainer.learner.trial_record import TrialRecord, Tried
 from trainer.learner.worst_case import largest_batch
 from trainer.model.build import adapt, compute_dtype
 from trainer.model.skeleton import build_skeleton
@@ -25,9 +24,6 @@ from trainer.planner.cluster import Cluster
 from trainer.planner.memory import GIB, MemoryModel, Settings
 from trainer.planner.settings import budget_tiers
 from trainer.planner.workload import Workload
-
-if TYPE_CHECKING:
-    from trainer.learner.learner import Learner
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +34,7 @@ RUNG = 1.02  # from one rung's tokens to the next one's
 CAUTION = 1.5  # a step may grow this many times more than predicted before the device is full
 
 
-def fit(learner: "Learner", workload: Workload, meter: Meter | None = None, cluster: Cluster | None = None) -> None:
+def fit(learner: Tried, workload: Workload, meter: Meter | None = None, cluster: Cluster | None = None) -> None:
     """Collective. Weights, gradients and random state stay as they were. On a CPU, only runs with a `meter`."""
     config, world = learner.config, learner.world
     gpus = [world.device] if world.device.type == "cuda" else []
@@ -82,7 +78,7 @@ def _allocator_peak(action: Callable[[], object]) -> int:
 class _Trial:
     """A rung is a `Settings` whose `tokens` is the size that is tried: it caps both the budget and the samples."""
 
-    def __init__(self, learner: "Learner", model: MemoryModel, workload: Workload, meter: Meter) -> None:
+    def __init__(self, learner: Tried, model: MemoryModel, workload: Workload, meter: Meter) -> None:
         self.learner, self.model, self.meter = learner, model, meter
         self.planned, self.workload = learner.settings, model.seen(workload)
         self.config, self.cluster = model.config, model.cluster

@@ -5,18 +5,22 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from trainer.config import Config
+from trainer.distributed.job import World
+from trainer.engines import Engine
+from trainer.kernels.layout import Kernels
+from trainer.learner.batch import Batch
+from trainer.learner.losses import Loss
+from trainer.learner.random_stream import RandomStream
 from trainer.planner.cluster import Cluster
 from trainer.planner.memory import Settings
 from trainer.planner.workload import Workload
 from trainer.utils.files import digest, recall, remember
-
-if TYPE_CHECKING:
-    from trainer.learner.learner import Learner
 
 LIBRARIES = ("torch", "transformers", "fla-core", "deepspeed", "bitsandbytes")
 KEYS = {"precision": True, "adapter": True, "packing": True, "parallel": True, "optim": {"name"}, "objective": {"name"}}
@@ -24,10 +28,26 @@ OUTCOME = TypeAdapter(tuple[Settings, int, int])  # the peak, and the memory tha
 DRIFT = 0.02  # of that memory; the driver's and NCCL's shares are not the same in every job
 
 
+class Tried(Protocol):
+    """What a trial needs of a learner."""
+
+    config: Config
+    world: World
+    engine: Engine
+    random: RandomStream
+    settings: Settings
+    kernels: Kernels
+    compiled: bool
+
+    def apply(self, settings: Settings) -> None: ...
+
+    def run(self, batch: Batch, loss: Loss, scale: float | None) -> object: ...
+
+
 class TrialRecord:
     """Named after everything that a peak depends on, this package's own code included."""
 
-    def __init__(self, learner: "Learner", cluster: Cluster, workload: Workload) -> None:
+    def __init__(self, learner: Tried, cluster: Cluster, workload: Workload) -> None:
         config, self._world, self._memory = learner.config, learner.world, cluster.gpu.memory_bytes
         cards = cluster.gpu.key, cluster.ranks, cluster.per_node, torch.cuda.get_device_properties().total_memory
         name = digest(

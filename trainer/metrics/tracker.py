@@ -34,7 +34,7 @@ class Tracker:
     def __init__(self, config: Config, info: RunInfo, state: dict[str, Any] | None = None) -> None:
         self._config, self._info = config, info
         self._leads = os.environ.get("RANK", "0") == "0"
-        self._perplexity = config.objective.name != "dpo"
+        self._perplexity = config.objective.build().perplexity
         self._rank_stride = math.ceil(info.total_steps * info.world_size / RANK_ROWS) or 1
         saved = state or {}
         # Entries are encoded once, so a copy of the log is a copy of pointers, and writing it is a join.

@@ -20,13 +20,13 @@ def find_blocks(module: nn.Module, kinds: set[str]) -> list[nn.Module]:
 
 def compile_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function whose row counts are marked by `mark_rows`. A single row would get a graph of its own."""
-    # Each kind of block needs a graph with gradients and one without, and so does each further model.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # Norms and activations are cheaper to work out again than to keep, which saves 30% of a block's memory.
-    # This holds for the whole process: torch.compile's options do not reach it.
-    torch._functorch.config.ban_recompute_materialized_backward = False
     # That fusion is decided by the row count, so it would compile again in the middle of a run.
-    return torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
+    compiled = torch.compile(function, fullgraph=True, options={"triton.mix_order_reduction": False})
+    # Each kind of block needs a graph with gradients and one without, and so does each further model.
+    # LoRA's siblings hand their outputs over through an attribute, which is empty again when the block returns.
+    dynamo = torch._dynamo.config.patch(recompile_limit=64, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    # Norms and activations are cheaper to work out again than to keep, which saves 30% of a block's memory.
+    return dynamo(torch._functorch.config.patch(ban_recompute_materialized_backward=False)(compiled))
 
 
 def mark_rows(dim: int, *tensors: Tensor) -> None:
@@ -57,10 +57,7 @@ class BlockRunner:
         """
         # It warns against in-place operators in a selective checkpoint, which is nothing that a user could act on.
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
-        self._compiled, self._plain = True, compile_rows(_forward)
-        # LoRA's siblings hand their outputs over through an attribute, which is empty again when the block returns.
-        allow_handover = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-        self._checkpointed = allow_handover(compile_rows(_checkpointed))
+        self._compiled, self._plain, self._checkpointed = True, compile_rows(_forward), compile_rows(_checkpointed)
 
     def _run(self, index: int, *args: Any, **kwargs: Any) -> Any:
         if self._compiled:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from trainer.config import Config
 from trainer.model.embeddings import ResetRows
+from trainer.model.families import why_unpacked
 from trainer.model.lora import LoraLinear, initial_lora, join_siblings, lora_targets
 from trainer.model.projection import Form, Projection, find_linears
 from trainer.model.qwen3_5 import KEPT_IN_FP32
-from trainer.model.scorer import Scorer
+from trainer.model.scorer import PackedScorer, Scorer, UnpackedScorer
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.token_rows import train_embeddings
 from trainer.model.weights import BaseWeights, Weights
@@ -21,7 +22,7 @@ def compute_dtype(config: Config) -> torch.dtype:
 
 
 def adapt(lm: torch.nn.Module, config: Config) -> Scorer:
-    scorer = Scorer(lm)
+    scorer = UnpackedScorer(lm) if why_unpacked(lm.config) else PackedScorer(lm)
     adapter, linears = config.adapter, find_linears(lm)
     form: Form = "nf4" if adapter.name == "qlora" else "fp8" if config.precision == "fp8" else "plain"
     adapted: set[str] = set()
@@ -32,7 +33,7 @@ def adapt(lm: torch.nn.Module, config: Config) -> Scorer:
     for name, linear in linears.items():
         if name in adapted or form != "plain":
             lm.set_submodule(name, LoraLinear(linear, form, adapter) if name in adapted else Projection(linear, form))
-    if not scorer.unpacked:
+    if scorer.packs:
         join_siblings(scorer.runner.blocks)
     return scorer
 

@@ -2,20 +2,9 @@
 
 from torch import nn
 
-from trainer.kernels.choose import AttentionShape, DeltaShape
 from trainer.model.projection import Projection
-from trainer.model.qwen3_5 import ForestDeltaNet
 from trainer.model.scorer import Scorer
 from trainer.packing import Cost
-
-
-def mixer_shapes(scorer: Scorer) -> tuple[AttentionShape, DeltaShape | None]:
-    """The head sizes of a packed model."""
-    config = scorer.lm.config
-    heads = config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    attention = AttentionShape(heads, config.num_key_value_heads, dim, bool(getattr(config, "sliding_window", None)))
-    return attention, next((m.shape for m in scorer.modules() if isinstance(m, ForestDeltaNet)), None)
 
 
 def _flops(module: nn.Module) -> int:
@@ -33,10 +22,10 @@ def training_flops(scorer: Scorer) -> Cost:
     config = scorer.lm.config
     token = sum(_flops(module) for block in scorer.runner.blocks for module in block.modules())
     target = _flops(scorer.lm.get_output_embeddings())
-    if scorer.unpacked:
+    if not scorer.mixers:
         return Cost(max(token, 1), 0, target)
 
-    attention, delta = mixer_shapes(scorer)
+    attention, delta = scorer.mixers
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
     kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers

@@ -1,18 +1,20 @@
 """The root module: a forest in, its targets' log-probabilities out."""
 
 import inspect
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.kernels.check import AttentionShape, DeltaShape
 from trainer.kernels.head import Exponentials, Scoring, exponentials, target_logprobs
 from trainer.kernels.layout import Kernels, Layout
 from trainer.kernels.rows import upload
 from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
-from trainer.model.families import FAMILIES, why_unpacked
+from trainer.model.families import FAMILIES
 from trainer.model.positions import forget_lengths
+from trainer.model.qwen3_5 import ForestDeltaNet
 from trainer.packing import Forest
 from trainer.resources.model_config import position_limit
 
@@ -57,47 +59,66 @@ class Head(nn.Module):
         return target_logprobs(hidden, self.weight, self.token_rows, scoring)
 
 
+class Scores(NamedTuple):
+    logprobs: Tensor  # [targets], in fp32 and in the examples' order
+
+
 class Scorer(nn.Module):
     """Wraps a Transformers model `lm`, whose parameter names are the ones used everywhere else."""
 
+    packs: ClassVar[bool]
+    mixers: tuple[AttentionShape, DeltaShape | None] | None = None  # the head sizes that our kernels see
+
     def __init__(self, lm: Any) -> None:
         super().__init__()
-        self.lm = lm
-        self.unpacked = why_unpacked(lm.config)
-        self.position_limit = position_limit(lm)
+        self.lm, self.position_limit = lm, position_limit(lm)
         forget_lengths(lm)
-        if not self.unpacked:
-            if swap_mixers := FAMILIES[lm.config.model_type]:
-                swap_mixers(lm)
-            lm.lm_head = Head(lm.lm_head.weight, getattr(lm.config, "final_logit_softcapping", None))
         self.runner = BlockRunner(find_blocks(lm, set(lm._no_split_modules or ())))
 
+    def shard_units(self) -> list[nn.Module]:
+        """The modules that are gathered one at a time. What they leave is gathered with the root."""
+        return self.runner.blocks
+
+
+class PackedScorer(Scorer):
+    """Runs a whole forest, on our mixers and our head."""
+
+    packs = True
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__(lm)
+        config, heads = lm.config, lm.config.num_attention_heads
+        if swap_mixers := FAMILIES[config.model_type]:
+            swap_mixers(lm)
+        lm.lm_head = Head(lm.lm_head.weight, getattr(config, "final_logit_softcapping", None))
+        dim, window = getattr(config, "head_dim", None), getattr(config, "sliding_window", None)
+        attention = AttentionShape(heads, config.num_key_value_heads, dim or config.hidden_size // heads, bool(window))
+        self.mixers = attention, next((m.shape for m in lm.modules() if isinstance(m, ForestDeltaNet)), None)
+
     def compile_regions(self) -> None:
-        """Compile the token-wise work of a packed model."""
+        """Compile the token-wise work."""
         self.runner.compile()
         self.lm.lm_head.compile_softmax()
 
     def shard_units(self) -> list[nn.Module]:
-        """The modules that are gathered one at a time. What they leave is gathered with the root."""
-        if self.unpacked or self.lm.config.tie_word_embeddings:
+        if self.lm.config.tie_word_embeddings:
             return self.runner.blocks
         return [self.lm.get_input_embeddings(), *self.runner.blocks, self.lm.lm_head]
 
-    def forward(self, forest: DeviceForest) -> Tensor:
-        """Returns [targets], in fp32 and in the examples' order."""
-        if self.unpacked:
-            return self._own_forward(forest)[forest.slots]
-        hidden = self.lm.model(
-            input_ids=forest.tokens[None],
-            position_ids=forest.positions[None],
-            use_cache=False,
-            forest=forest.layout.handle,
-        ).last_hidden_state
-        return self.lm.lm_head(hidden.squeeze(0).index_select(0, forest.nodes), forest.labels)[forest.slots]
+    def forward(self, forest: DeviceForest) -> Scores:
+        inputs = {"input_ids": forest.tokens[None], "position_ids": forest.positions[None]}
+        hidden = self.lm.model(**inputs, use_cache=False, forest=forest.layout.handle).last_hidden_state
+        return Scores(self.lm.lm_head(hidden.squeeze(0).index_select(0, forest.nodes), forest.labels)[forest.slots])
 
-    def _own_forward(self, sample: DeviceForest) -> Tensor:
+
+class UnpackedScorer(Scorer):
+    """Runs one sample through the model's own forward."""
+
+    packs = False
+
+    def forward(self, sample: DeviceForest) -> Scores:
         if "logits_to_keep" in inspect.signature(self.lm.forward).parameters:
             logits = self.lm(input_ids=sample.tokens[None], use_cache=False, logits_to_keep=sample.nodes).logits[0]
         else:
             logits = self.lm(input_ids=sample.tokens[None], use_cache=False).logits[0, sample.nodes]
-        return -F.cross_entropy(logits.float(), sample.labels, reduction="none")
+        return Scores(-F.cross_entropy(logits.float(), sample.labels, reduction="none")[sample.slots])

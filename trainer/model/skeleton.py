@@ -1,5 +1,6 @@
 """A model's text decoder with no weights: parameters on the meta device, buffers computed as usual."""
 
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,11 @@ def read_text_config(folder: Path, overrides: Values | None = None) -> Any:
 
 
 def build_skeleton(config: Any, dtype: torch.dtype) -> Any:
+    builder = threading.get_ident()  # PyTorch calls the hook for every thread's modules
+
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        left_alone = parameter.is_meta or threading.get_ident() != builder
+        return None if left_alone else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with (
         rejected_as("Transformers cannot build this model. Correct its config.json, or model.overrides"),

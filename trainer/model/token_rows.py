@@ -63,7 +63,7 @@ def train_embeddings(scorer: Scorer, adapter: AdapterConfig) -> None:
         return
     if max(ids) >= len(stock.weight) or len(set(ids)) < len(ids):
         raise UserError(f"adapter.token_ids={ids} must be different ids below the vocabulary's {len(stock.weight)}.")
-    if scorer.unpacked:
+    if not scorer.packs:
         if not has_plain_rows(lm):
             raise UserError(
                 "This model's embeddings are more than a table, so single rows cannot be trained. "

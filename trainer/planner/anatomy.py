@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainer.engines.pieces import move_buffers
 from trainer.kernels.head import exponentials
-from trainer.model.flops import mixer_shapes, training_flops
+from trainer.model.flops import training_flops
 from trainer.model.scorer import Scorer
 from trainer.planner.fusion import trace_compiled
 from trainer.planner.trace import TOKENS, Moment, Size, Trace, trace
@@ -40,7 +40,7 @@ class Anatomy:
     def __init__(self, scorer: Scorer, dtype: torch.dtype) -> None:
         lm, blocks = scorer.lm, scorer.runner.blocks
         embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
-        self.unpacked, self.itemsize = scorer.unpacked, dtype.itemsize
+        self.config, self.packs, self.itemsize = lm.config, scorer.packs, dtype.itemsize
         self.flops = training_flops(scorer)
         self.vocabulary, self.width = head.weight.shape
         self.trains_head, self.trains_embedding = head.weight.requires_grad, embedding.weight.requires_grad
@@ -52,9 +52,9 @@ class Anatomy:
         self.blocks = [Weights.of(block.parameters()) for block in blocks]
         self.embedding, self.head = (Weights.of(m.parameters() if m in units else ()) for m in (embedding, head))
 
-        self.mixers = None if self.unpacked else mixer_shapes(scorer)
+        self.mixers = scorer.mixers
         self.window = getattr(lm.config, "sliding_window", None)
-        if self.unpacked:
+        if not self.packs:
             # Logits with a soft cap, their log-softmax and the gradients of both.
             logits = Size(token=self.vocabulary * (16 + 4 * self.itemsize) + 16 * self.width)
             rest = Size() if blocks else _rough(lm, lm.config, self.itemsize).moments[0].live

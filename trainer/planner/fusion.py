@@ -39,7 +39,7 @@ class _Schedule(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         inputs, outputs = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in ([args, kwargs], result))
         if is_opaque(func):
-            self.kernel(inputs, outputs, moment_of(func, args, result))
+            self.kernel(inputs, outputs, moment_of(func, args))
             if func._opname == "attention":
                 self.attention = Size.of(x.nbytes for x in outputs)
                 # The rotary embedding concatenates, which the compiler does not repeat.

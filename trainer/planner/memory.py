@@ -5,7 +5,6 @@ from functools import cache, partial
 from math import ceil
 
 from trainer.config import Config
-from trainer.kernels.cpu.widening import has_bf16_products
 from trainer.kernels.head import BLOCK_LOGITS
 from trainer.kernels.layout import FORK_ROWS
 from trainer.planner.anatomy import Anatomy, Weights
@@ -13,7 +12,7 @@ from trainer.planner.cluster import Cluster
 from trainer.planner.placement import Placement
 from trainer.planner.trace import Moment, Trace
 from trainer.planner.workload import Workload
-from trainer.planner.workspace import Load, attention_bytes, delta_bytes, nf4_bytes, widened_attention_bytes
+from trainer.planner.workspace import Load, attention_bytes, delta_bytes, nf4_bytes
 
 GIB = 2**30
 
@@ -63,20 +62,14 @@ class MemoryModel:
 
     def __init__(self, config: Config, anatomy: Anatomy, cluster: Cluster, workspace: bool = True) -> None:
         self.config, self.anatomy, self.cluster, self.workspace = config, anatomy, cluster, workspace
-        self.packs = config.packing.name != "none" and not anatomy.unpacked
+        self.packs = config.packing.name != "none" and anatomy.packs
+        self.pairs: bool = config.objective.build().pairs
         self.shares = self.packs and config.packing.name == "tree"
         # On a CPU, `auto` depends on the run's length, and the larger figure is taken.
         automatic = config.compile == "auto" and cluster.device == "cuda"
-        self.compiled = not anatomy.unpacked and (automatic or config.compile == "on")
+        self.compiled = anatomy.packs and (automatic or config.compile == "on")
         self.activations = anatomy.compiled if self.compiled else anatomy.eager
         self.placement = cache(lambda engine: Placement(engine, config, anatomy, cluster))
-
-    @property
-    def widens(self) -> bool:
-        """Whether the workspace has fp32 copies of each product's factors."""
-        return (
-            self.workspace and self.cluster.device == "cpu" and self.anatomy.itemsize == 2 and not has_bf16_products()
-        )
 
     def seen(self, workload: Workload) -> Workload:
         """The data as this packing sees it."""
@@ -143,13 +136,9 @@ class MemoryModel:
 
     def _workspace(self, moment: Moment, load: Load) -> float:
         anatomy = self.anatomy
-        if moment.operator == "product":
-            return 2 * moment.factors.at(load.tokens) * self.widens
         if not self.workspace or not anatomy.mixers:
             return 0
         attention, delta = anatomy.mixers
-        if moment.operator == "attention_backward" and self.widens:
-            return widened_attention_bytes(attention, anatomy.window, load)
         if moment.operator == "attention_backward":
             return attention_bytes(attention, anatomy.window, load, self.cluster.device, anatomy.itemsize)
         if delta and moment.operator == "gated_delta_backward":
@@ -159,15 +148,14 @@ class MemoryModel:
     def _head(self, load: Load, hidden: int, table: int) -> list[tuple[float, float, float]]:
         """Every token is taken to be a target."""
         anatomy, activations = self.anatomy, self.activations
-        if anatomy.unpacked:
+        if not anatomy.packs:
             live = activations.last.moments[0].live.at(load.tokens)
-            return [(live, table * anatomy.trains_head, 2 * table * self.widens)]
+            return [(live, table * anatomy.trains_head, 0)]
         height, words = BLOCK_LOGITS[self.cluster.device]
         rows, words = min(load.tokens, height), min(anatomy.vocabulary, words)
         block, around = rows * words * activations.bytes_per_logit, activations.last.kept.at(load.tokens) + 3 * hidden
-        widened = 4 * (rows + words) * anatomy.width * self.widens  # its logits are in fp32 at some point anyway
-        phases: list[tuple[float, float, float]] = [(around + block + 4 * rows * anatomy.width, 0, widened)]
+        phases: list[tuple[float, float, float]] = [(around + block + 4 * rows * anatomy.width, 0, 0)]
         if anatomy.trains_head:
             summed = words * anatomy.width * (anatomy.itemsize + 4 * (load.tokens > rows))
-            phases.append((around + hidden + block, table + summed, widened))
+            phases.append((around + hidden + block, table + summed, 0))
         return phases

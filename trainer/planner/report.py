@@ -13,6 +13,7 @@ from trainer.config import Config
 from trainer.data.tokenizer import model_facts
 from trainer.errors import UserError
 from trainer.model.build import build_scorer, compute_dtype
+from trainer.model.families import why_unpacked
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
@@ -98,7 +99,7 @@ def plan(config: Config, folder: Path, workload: Workload | None) -> dict[str, A
         "settings": asdict(settings),
         "blocks": len(anatomy.blocks),
         "largest_micro_batch": model.load(settings.tokens, work).tokens,
-        "unpacked": anatomy.unpacked,
+        "unpacked": why_unpacked(anatomy.config),
         "data": asdict(work) if workload else None,
         "longest": work.longest,
         "model_context": model_facts(folder, config.model.overrides).context,

@@ -28,6 +28,16 @@ LITTLE_SHARED = 0.1
 ROUND = 256
 
 
+def given_settings(config: Config, scorer: Scorer, device: str) -> Settings | None:
+    """If none is `auto`. The model then trains with no estimate and no memory trial."""
+    parallel, tokens, blocks = config.parallel, config.packing.tokens, len(scorer.runner.blocks)
+    offload = "off" if (parallel.offload_activations, device) == ("auto", "cpu") else parallel.offload_activations
+    if parallel.name == "auto" or tokens == "auto" or parallel.recompute == "auto" or offload == "auto":
+        return None
+    recompute = blocks if parallel.recompute == "all" else min(parallel.recompute, blocks)
+    return Settings(parallel.name, tokens, recompute, offload == "on")
+
+
 def choose_settings(config: Config, scorer: Scorer, world: World, workload: Workload) -> Settings:
     """Collective. The scorer is still on the meta device."""
     cluster = Cluster.at_hand(world)
@@ -102,7 +112,7 @@ def budget_tiers(model: MemoryModel, workload: Workload) -> list[list[int]]:
         return [[workload.longest]]
     if model.config.packing.tokens != "auto":
         return [[model.config.packing.tokens]]
-    pair = 2 * workload.longest * (model.config.objective.name == "dpo")  # a pair that is split takes two passes
+    pair = 2 * workload.longest * model.pairs  # a pair that is split takes two passes
     if model.cluster.device == "cpu":
         least = max(workload.longest, CPU_TOKENS)
         most = max(pair, min(PREFIXES * workload.prefix, CPU_SAMPLES * workload.longest))

@@ -15,8 +15,7 @@ HOST_LINK = 20e9  # bytes/s between a GPU and pinned host memory
 
 def step_tokens(model: MemoryModel, workload: Workload) -> int:
     """With no data, every record is as long as allowed."""
-    samples = 2 if model.config.objective.name == "dpo" else 1
-    return workload.step_tokens or model.config.train.batch_size * samples * workload.longest
+    return workload.step_tokens or model.config.train.batch_size * (1 + model.pairs) * workload.longest
 
 
 def rank_work(model: MemoryModel, budget: int, workload: Workload) -> tuple[float, float]:
@@ -41,7 +40,7 @@ def step_seconds(model: MemoryModel, settings: Settings, workload: Workload) -> 
     again = forward * matmuls * (BEFORE_LAST_MATMUL if model.compiled else 1)
     again += attention / 3 * (not settings.keep_attention)
     per_token = matmuls + attention + again * recomputed / blocks
-    if model.config.objective.name == "dpo" and not (model.packs and settings.tokens >= 2 * workload.sample_tokens):
+    if model.pairs and not (model.packs and settings.tokens >= 2 * workload.sample_tokens):
         per_token += forward * (matmuls + attention)  # a pair that is split takes a forward pass of its own first
     flops = (tokens + count * OVERHEAD_TOKENS) * per_token
     flops += min(tokens, step_tokens(model, workload) * workload.trained / cluster.ranks) * anatomy.flops.target

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-
-from trainer.kernels.cpu.widening import PRODUCTS
 
 TOKENS = 100_003
+MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")
 
 
 class Size(NamedTuple):
@@ -42,9 +40,8 @@ class Size(NamedTuple):
 class Moment(NamedTuple):
     live: Size
     gradients: int = 0  # bytes of weight gradients finished by now, which `live` leaves out
-    operator: str = ""  # the opaque operator that is running, if one is; "product" for any matrix product
+    operator: str = ""  # the opaque operator that is running, if one is
     operand: int = 0  # elements in its second argument
-    factors: Size = Size()  # the bytes of a product's factors and result
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,14 +53,11 @@ class Trace:
 
 def is_opaque(func: Any) -> bool:
     """Whether the compiler calls this operator as it is."""
-    return func.namespace == "espalier" or func._opname in (*PRODUCTS, "_scaled_mm")
+    return func.namespace == "espalier" or func._opname in MATMULS
 
 
-def moment_of(func: Any, args: Any, result: Any) -> Moment:
+def moment_of(func: Any, args: Any) -> Moment:
     """What is running, without what is live."""
-    if func._opname in (*PRODUCTS, "sum_of_products"):
-        factors = Size.of(x.nbytes for x in tree_leaves([args, result]) if isinstance(x, Tensor))
-        return Moment(Size(), operator="product", factors=factors)
     if func.namespace == "espalier":
         return Moment(Size(), operator=func._opname, operand=args[1].numel() if isinstance(args[1], Tensor) else 0)
     return Moment(Size())
@@ -83,7 +77,7 @@ class _Meter(TorchDispatchMode):
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in given:
                 self._watch(tensor.untyped_storage())
-        self.moments.add(moment_of(func, args, result)._replace(live=Size(*self.sizes), gradients=self.gradients))
+        self.moments.add(moment_of(func, args)._replace(live=Size(*self.sizes), gradients=self.gradients))
         return result
 
     def _watch(self, storage: torch.UntypedStorage) -> None:

@@ -39,12 +39,6 @@ def attention_bytes(shape: AttentionShape, window: int | None, load: Load, devic
     return copies + gathered + per_query_head + 4 * (load.tokens + FLASH_PADDING * load.paths) * queries
 
 
-def widened_attention_bytes(shape: AttentionShape, window: int | None, load: Load) -> int:
-    """On a CPU without bf16 products: the fp32 kernel, and its copies of the values, the output and its gradient."""
-    inputs = 4 * load.tokens * (2 * shape.heads + shape.key_heads) * shape.dim
-    return attention_bytes(shape, window, load, "cpu", 4) + inputs
-
-
 def delta_bytes(shape: DeltaShape, load: Load, device: str, itemsize: int) -> int:
     """The backward operator runs the forward pass again, and keeps what that saves."""
     own_keys, keys, values = shape.key_heads * shape.key_dim, shape.heads * shape.key_dim, shape.heads * shape.dim

@@ -48,8 +48,6 @@ def configure(config: Config) -> None:
     values |= _compile_caches(config)
     if config.cache.dir and "HF_HOME" not in os.environ:
         values["HF_HOME"] = str(config.cache_dir / "huggingface")
-        if (hub := sys.modules.get("huggingface_hub.constants")) and "HF_HUB_CACHE" not in os.environ:
-            vars(hub)["HF_HUB_CACHE"] = f"{values['HF_HOME']}/hub"  # it read HF_HOME when it was imported
         # Models and data sets move to cache.dir; a login stays where `hf auth login` wrote it.
         token = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface/token"
         if os.path.exists(token):

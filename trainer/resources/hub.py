@@ -71,6 +71,13 @@ class Repo:
         return self.cache_dir / "pins" / f"{digest(self.kind, self.id, self.revision)}.json"
 
     @property
+    def _where(self) -> dict[str, Any]:
+        """The library read HF_HOME when it was imported, which may have been before `configure` set it."""
+        home = self.cache_dir / "huggingface"
+        ours = os.environ.get("HF_HOME") == str(home) and "HF_HUB_CACHE" not in os.environ
+        return {"repo_id": self.id, "repo_type": self.kind, "cache_dir": home / "hub" if ours else None}
+
+    @property
     def known(self) -> bool:
         """Whether it was pinned or downloaded before."""
         return self.pin.exists() or self._cached(self.revision, []) is not None
@@ -102,7 +109,7 @@ class Repo:
         if folder and (self._listed(commit) or (not self._may_ask() and _holds(folder, patterns))):
             return folder
         with self.online(what):
-            return Path(hf.snapshot_download(self.id, repo_type=self.kind, revision=commit, allow_patterns=patterns))
+            return Path(hf.snapshot_download(**self._where, revision=commit, allow_patterns=patterns))
 
     @contextmanager
     def online(self, what: str) -> Iterator[None]:
@@ -141,22 +148,17 @@ class Repo:
         from huggingface_hub import errors, get_cached_repo_tree
 
         with suppress(errors.CachedRepoTreeNotFoundError):
-            return bool(get_cached_repo_tree(self.id, repo_type=self.kind, revision=commit))
+            return bool(get_cached_repo_tree(**self._where, revision=commit))
         return False
 
     def _cached(self, revision: str | None, patterns: list[str]) -> Path | None:
         import huggingface_hub as hf
 
         with suppress(OSError, ValueError):
-            return Path(
-                hf.snapshot_download(
-                    self.id,
-                    repo_type=self.kind,
-                    revision=revision,
-                    allow_patterns=patterns,
-                    local_files_only=True,
-                )
+            path = hf.snapshot_download(
+                **self._where, revision=revision, allow_patterns=patterns, local_files_only=True
             )
+            return Path(path)
         return None
 
 

@@ -16,8 +16,8 @@ from trainer.learner.learner import Learner
 from trainer.metrics import EvalRecord, RowLoss
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import BaseWeights
-from trainer.objectives.sft import datum_of
 from trainer.resources.hub import model_folder
+from trainer.training.task import datum_of
 
 ROWS_SHOWN = 8
 

@@ -36,6 +36,12 @@ def has_begun(config: Config) -> bool:
     return past is not None and past["config"]["train"]["init_from"] == config.train.init_from
 
 
+def own_precision(config: Config) -> str | None:
+    """That of the run in the folder, unless the command gives one."""
+    past = None if "precision" in config.model_fields_set else record_of(config.run_dir)
+    return past["config"]["precision"] if past else None
+
+
 def run_heritage(config: Config, download: bool = True) -> Heritage:
     """A run that has begun keeps what it inherited then, so that it resumes without its source."""
     if (config.train.init_from or _own_export(config)) and (past := _past(config)):

@@ -27,10 +27,10 @@ from trainer.errors import UserError
 from trainer.export.reference_model import identities_of
 from trainer.learner.learner import Learner
 from trainer.metrics.files import METRICS, REPORT, STATE
-from trainer.objectives.reference import is_scored
 from trainer.resources.hub import start_folder
 from trainer.resources.run_paths import REFERENCE, checkpoint_path, checkpoint_paths
 from trainer.training.inheritance import Heritage
+from trainer.training.reference import is_scored
 from trainer.utils.files import DRAFTS, digest, remove, write_atomically
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class RunFolder:
         """Whether the weights that the run began with are needed: to begin, or for more of DPO's reference."""
         if not self._found["steps"]:
             return True
-        if self._config.objective.name != "dpo":
+        if not self._config.objective.build().reference:
             return False
         lacking = self._job.rank == 0 and not is_scored(self._config, corpus, steps, self.reference)
         if lacking and not self._extends:

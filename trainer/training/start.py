@@ -24,20 +24,18 @@ from trainer.resources.hub import start_folder
 log = logging.getLogger(__name__)
 
 Shapes = dict[str, tuple[int, ...]]
+Origin = str | Path  # the value of `train.init_from`, or a folder that takes its place
 PEFT_MERGE = "PEFT's merge_and_unload"
 
 
 class Start:
     """Opened and checked before any weights load. A weight that the source lacks keeps the base's values."""
 
-    def __init__(
-        self, config: Config, base: BaseModel, scorer: Scorer, weights: BaseWeights, folder: Path | None = None
-    ) -> None:
-        """`folder` takes the place of `train.init_from`."""
-        self._config, self._name = config, str(folder or config.train.init_from)
+    def __init__(self, config: Config, base: BaseModel, scorer: Scorer, weights: BaseWeights, source: Origin) -> None:
+        self._config, self._name = config, str(source)
         self._modules = {name for name, _ in scorer.lm.named_modules()}
         self._trained = {name: tuple(p.shape) for name, p in scorer.lm.named_parameters() if p.requires_grad}
-        folder = folder or start_folder(config)
+        folder = source if isinstance(source, Path) else start_folder(config)
         self._source: Checkpoint | PeftAdapter
         if (folder / SETTINGS).exists():
             self._source = self._open_adapter(folder, base, weights)

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
 import torch
@@ -12,9 +11,9 @@ from trainer.data import Corpus, Steps
 from trainer.data.steps import eval_batches
 from trainer.learner.learner import Learner, Output
 from trainer.metrics import EvalRecord, MemoryMeter, RankStats, RowLoss, RunInfo, StepRecord
-from trainer.objectives.sft import Sft, Work
 from trainer.planner import Workload
 from trainer.training.schedule import learning_rate
+from trainer.training.task import StepSource, Task
 
 SAMPLED_STEPS = 16  # the first so many steps show how much the samples share
 
@@ -33,20 +32,17 @@ def workload(corpus: Corpus, steps: Steps) -> Workload:
 
 
 class Run:
-    def __init__(self, task: Sft, corpus: Corpus, steps: Steps) -> None:
+    def __init__(self, task: Task, source: StepSource, corpus: Corpus, steps: Steps) -> None:
         self.task, self.learner, self.corpus, self.steps = task, task.learner, corpus, steps
-        self._memory = MemoryMeter(self.learner.world.device)
-        self._packer = ThreadPoolExecutor(1, "packer")
-        self._ahead: dict[int, Future[Work]] = {}
+        self._source, self._memory = source, MemoryMeter(self.learner.world.device)
 
     def step(self, step: int) -> StepRecord:
         began, learner = time.perf_counter(), self.learner
-        work = (self._ahead.pop(step, None) or self._pack(step)).result()
-        self._ahead = {step + 1: self._pack(step + 1)}
+        work = self._source(step)
         packed = time.perf_counter()
 
         count, rate = sum(work.counts), learning_rate(learner.config.optim, step, self.steps.total)
-        output = learner.run(work.batch, self.task.objective, scale=1 / count)
+        output = learner.run(work.batch, self.task.objective.loss, scale=1 / count)
         computed = time.perf_counter()
         update = learner.optim_step(rate)
         learner.world.synchronize()
@@ -71,11 +67,8 @@ class Run:
             flops=sum(flops),
             seconds=max(seconds),
             ranks=list(ranks),
-            extra={name: total / count for name, total in self.task.sums(output).items()},
+            extra={name: total / count for name, total in self.task.objective.metrics(output).items()},
         )
-
-    def _pack(self, step: int) -> Future[Work]:
-        return self._packer.submit(lambda: self.task.pack(self.steps.records(step), "train"))
 
     def info(self) -> RunInfo:
         learner, device = self.learner, self.learner.world.device
@@ -95,7 +88,7 @@ class Run:
 
 
 def evaluate(
-    task: Sft, corpus: Corpus, step: int, interrupted: Callable[[], bool] = lambda: False
+    task: Task, corpus: Corpus, step: int, interrupted: Callable[[], bool] = lambda: False
 ) -> EvalRecord | None:
     """Score the held-out records. `interrupted` must agree on all ranks; if it turns true, the result is None."""
     began, learner = time.perf_counter(), task.learner
@@ -107,9 +100,9 @@ def evaluate(
         if interrupted():
             return None
         work = task.pack([corpus.eval[i] for i in indices], "eval")
-        output = learner.run(work.batch, task.objective, scale=None)
+        output = learner.run(work.batch, task.objective.loss, scale=None)
         rows += work.rows(output)
-        sums.update(task.sums(output))
+        sums.update(task.objective.metrics(output))
         micro_batches += len(work.batch.micro_batches)
         compute, wait = compute + output.compute_seconds, wait + output.wait_seconds
     count = sum(row.count for row in rows)

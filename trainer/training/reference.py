@@ -1,4 +1,4 @@
-"""DPO's reference log-probabilities, computed before the first step so that no second model is held.
+"""The reference log-probabilities of pairs, computed before the first step so that no second model is held.
 
 Each batch is scored exactly as its step or evaluation will run it, so that the rounding of policy and reference
 cancels while their weights are the same.
@@ -15,11 +15,11 @@ import numpy as np
 
 from trainer.config import Config
 from trainer.data import Corpus, Steps
+from trainer.data.sample import Record
 from trainer.data.steps import eval_batches
 from trainer.learner.learner import Learner
-from trainer.objectives.dpo import Dpo, answer_logprobs
-from trainer.objectives.reference_scores import DamagedScores, Pairs, ReferenceScores
-from trainer.objectives.sft import Sft
+from trainer.training.reference_scores import DamagedScores, Pairs, ReferenceScores, Scores
+from trainer.training.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ def build_task(
     steps: Steps | None,
     kept: Path | None = None,
     interrupted: Callable[[], bool] = lambda: False,
-) -> Sft | None:
+) -> Task | None:
     """The objective's task, or None if interrupted. Unless `is_scored`, the learner must have its starting weights.
 
     What was computed is stored in `kept`, whose name must identify the data and those weights.
     """
-    config, first = learner.config, learner.world.rank == 0
-    if config.objective.name == "sft":
-        return Sft(learner)
+    config, first, task = learner.config, learner.world.rank == 0, Task(learner)
+    if not task.objective.reference:
+        return task
     splits, known = {"train": corpus.train, "eval": corpus.eval}, None
     try:
         known = ReferenceScores.read(kept) if kept and first else None
@@ -58,7 +58,7 @@ def build_task(
     stopped, stored, told = bool(batches) and interrupted(), time.monotonic(), time.monotonic()
     while batches and not stopped:
         name, indices = batches.popleft()
-        known.add(name, indices, answer_logprobs(learner, [splits[name][i] for i in indices], name == "train"))
+        known.add(name, indices, answer_logprobs(task, [splits[name][i] for i in indices], name))
         left, stopped, now = left - len(indices), bool(batches) and interrupted(), time.monotonic()
         if kept and first and (stopped or not batches or now - stored > seconds):
             known.write(kept)
@@ -66,7 +66,13 @@ def build_task(
         if now - told > PROGRESS_SECONDS:
             log.info("%d pairs are left to score.", left)
             told = now
-    return None if batches else Dpo(learner, known)
+    return None if batches else Task(learner, known)
+
+
+def answer_logprobs(task: Task, pairs: list[Record], split: str) -> Scores:
+    """As a step or an evaluation on just these pairs computes them."""
+    batch = task.pack(pairs, split).batch
+    return batch.by_pair(task.learner.logprobs(batch, training=split == "train")).numpy()
 
 
 def is_scored(config: Config, corpus: Corpus, steps: Steps, kept: Path) -> bool:
