@@ -93,7 +93,9 @@ def test_the_example_runs(tiny_model, monkeypatch, capsys):
 
 
 def test_the_probe_passes(tiny_model, capsys):
-    main(["probe", f"model.path={tiny_model('qwen3_5')}", "data.renderer=role_colon"])
+    model = tiny_model("qwen3_5")
+    capsys.readouterr()  # saving a model imports DeepSpeed, which prints
+    main(["probe", f"model.path={model}", "data.renderer=role_colon"])
     findings = json.loads(capsys.readouterr().out)
     one, many = findings["arms"]["rank1"], findings["arms"]["rank32"]
     assert findings["failures"] == []

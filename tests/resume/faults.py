@@ -10,7 +10,7 @@ import time
 from tests.launching import wait_for
 
 STEP = "trainer.metrics.tracker:Tracker.step"  # call n comes after the job's n-th step
-WEIGHTS = "trainer.loop:Learner"
+WEIGHTS = "trainer.learner.learner:Learner.__init__"
 
 
 def at(place, action, call=1, rank=None):

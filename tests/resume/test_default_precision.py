@@ -1,0 +1,32 @@
+import functools
+
+import pytest
+
+from tests.launching import train
+from tests.resume import faults, kit
+from trainer.checkpoint.store import find_checkpoint
+from trainer.distributed.stopping import STOPPED_EXIT_CODE
+from trainer.training import assembly
+
+
+def _pretend(lacks_bf16):
+    assembly.lacks_bf16 = lambda: lacks_bf16
+
+
+def cpu(lacks_bf16):
+    return functools.partial(_pretend, lacks_bf16)
+
+
+@pytest.mark.parametrize(("lacks_bf16", "expected"), [(True, "fp32"), (False, "bf16")])
+def test_it_follows_the_cpu_and_a_resumed_run_keeps_its_own(job, run, lacks_bf16, expected):
+    job = [word for word in job if not word.startswith("precision=")]
+    output = train(job, 2, faults.both(cpu(lacks_bf16), faults.stop_after(2)), STOPPED_EXIT_CODE)
+    assert output.count("the default precision is fp32") == lacks_bf16
+    assert f"cpu, {expected}," in train(job, before=cpu(not lacks_bf16))
+    assert kit.steps_saved(run)[-1] == 10
+    assert find_checkpoint(run).config.precision == expected
+
+
+def test_a_given_precision_stays(job, run):
+    train([*job, "precision=bf16", "train.max_steps=1"], before=cpu(lacks_bf16=True))
+    assert find_checkpoint(run).config.precision == "bf16"
