@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.comparison.workloads import SMOL
 from trainer.checkpoint.store import find_checkpoint
-from trainer.data.builtin import arithmetic
+from trainer.data.read.builtin import arithmetic
 from trainer.export.write import export
 
 HELD_OUT = 48

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.helpers import chat, jsonl, tokens
-from trainer.data import files
+from trainer.data.read import files
 from trainer.errors import UserError
 
 PAIRS = [("Add 2, 3; then stop.", "5"), ('Say "héllo"\ntwice', "héllo\nhéllo"), ("Version?", "3.10")]

@@ -10,8 +10,8 @@ from tests.data.helpers import chat, tokens
 from trainer.cli import submit
 from trainer.config import Config
 from trainer.config.data import Source
-from trainer.data import sources
-from trainer.data.sources import dataset_repo
+from trainer.data.read import sources
+from trainer.data.read.sources import dataset_repo
 from trainer.errors import UserError
 from trainer.resources import hub
 from trainer.utils.files import read_note, write_note

@@ -5,7 +5,7 @@ import json
 import torch
 
 from tests.export import kit
-from trainer.cli.scoring import score
+from trainer.cli.eval import score
 from trainer.config import load_config
 from trainer.distributed.job import Job
 

@@ -12,7 +12,7 @@ from tests import plain, published
 from tests.export import kit
 from trainer.export import model as export_model
 from trainer.export.write import export
-from trainer.model.qwen3_5 import KEPT_IN_FP32
+from trainer.model.families.qwen3_5 import KEPT_IN_FP32
 
 FULL, ALL, ROWS = "adapter=none", "adapter.embeddings=all", "adapter.token_ids=[200,0,1]"
 WRAPPED = ["published_qwen", "published_qwen_tied", "published_gemma"]

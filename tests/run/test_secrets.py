@@ -6,7 +6,7 @@ from tests import tiny
 from tests.launching import train
 from tests.resume.faults import stop_after
 from tests.resume.kit import history, write_chats
-from trainer.cli.scoring import score
+from trainer.cli.eval import score
 from trainer.config import load_config
 from trainer.distributed.job import Job
 from trainer.distributed.stopping import STOPPED_EXIT_CODE

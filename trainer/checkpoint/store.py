@@ -17,7 +17,7 @@ from torch import Tensor
 from trainer.checkpoint.base_model import BaseModel
 from trainer.checkpoint.migrations import migrated
 from trainer.checkpoint.tensors import METADATA, Receipt, Tensors, write_metadata
-from trainer.config import Config
+from trainer.config.compose import validate
 from trainer.data import Serving
 from trainer.errors import UserError
 from trainer.resources.run_paths import checkpoint_paths
@@ -51,7 +51,10 @@ class Checkpoint:
             self._check_files()
             self.contents: dict[str, Any] = migrated(json.loads((self.path / CONTENTS).read_bytes()))
         self.step: int = self.contents["step"]
-        self.config = Config.model_validate(self.contents["config"])
+        try:
+            self.config = validate(self.contents["config"])
+        except UserError as error:
+            raise UserError(f"{self.path} needs the version of Espalier that wrote it: {error}") from None
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(s) for name, s in self.contents["shapes"].items()}
         self.base = BaseModel(**self.contents["base"])
         self.serving = Serving(**self.contents["serving"]) if self.contents["serving"] else None

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from trainer.distributed.job import World
@@ -46,10 +46,8 @@ def ending_on_stall(world: World, path: Path, minutes: float) -> Iterator[None]:
         done.set()
 
 
-@contextmanager
-def exporting(world: World, path: Path, minutes: float) -> Iterator[None]:
-    with ending_on_stall(world, path, max(minutes, EXPORT_START_MINUTES)):
-        yield
+def exporting(world: World, path: Path, minutes: float) -> AbstractContextManager[None]:
+    return ending_on_stall(world, path, max(minutes, EXPORT_START_MINUTES))
 
 
 def _drafts(folder: Path) -> set[tuple[Path, int, int]]:

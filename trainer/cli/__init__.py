@@ -22,6 +22,7 @@ COMMANDS = {
     "export": "write an adapter or a model from a checkpoint",
     "report": "draw one or more runs as an HTML page",
 }
+ON_RANKS = ("train", "eval", "probe")  # these have `run(config, job, overrides)` in place of `main`
 
 
 def command_parser(command: str, overrides: bool = True) -> argparse.ArgumentParser:
@@ -47,4 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)
 
     with reporting(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING):
-        importlib.import_module(f"trainer.cli.{command}").main(argv[1:])
+        if command in ON_RANKS:
+            importlib.import_module("trainer.cli.ranks").run_on_ranks(command, argv[1:])
+        else:
+            importlib.import_module(f"trainer.cli.{command}").main(argv[1:])

@@ -41,7 +41,7 @@ def main(argv: list[str]) -> None:
 
 
 def _is_quick(config: Config, folder: Path) -> bool:
-    from trainer.data.sources import dataset_repo, locate
+    from trainer.data.read.sources import dataset_repo, locate
 
     sources = config.data.train_sources + config.data.eval_sources
     if config.data.path is None or not any(folder.glob("tokenizer*")):

@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     environment.configure(config)
 
     from trainer.data import load_corpus
-    from trainer.data.sources import dataset_repo
+    from trainer.data.read.sources import dataset_repo
     from trainer.resources import hub
 
     def pin(*repos: hub.Repo | None) -> None:

@@ -1,13 +1,13 @@
 """Runs a command on every rank: under torchrun or deepspeed as it is, and otherwise on every local GPU."""
 
 import argparse
+import json
 import logging
 import math
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from importlib import import_module
 
 from trainer.cli import command_parser
 from trainer.config import Config, load_config
@@ -16,14 +16,12 @@ from trainer.errors import UserError
 from trainer.resources.environment import configure
 from trainer.utils.interpreter import module_command
 
-if TYPE_CHECKING:
-    from trainer.distributed.job import Job
-
 SHUTDOWN_SECONDS = 3600  # torchrun kills its workers this long after a signal; its own 30 s cuts a save short
 
 
-def run_on_ranks(command: str, argv: list[str], work: Callable[[Config, "Job"], int | None]) -> None:
-    """`work` may return an exit code."""
+def run_on_ranks(command: str, argv: list[str]) -> None:
+    """The command's module loads PyTorch, so it is imported last. Its `run` may return an exit code."""
+    argv = list(map(_spelled_out, argv, ["", *argv])) if command == "eval" else argv
     config = _read_config(command, argv)
     with StopRequests(config) as stops:
         configure(config)
@@ -39,20 +37,19 @@ def run_on_ranks(command: str, argv: list[str], work: Callable[[Config, "Job"], 
 
         job = Job(config.parallel.timeout_minutes, stops)
         with job.failing_together():
-            _warn_once(job)
+            job.warn_once(*logging.getLogger("trainer").handlers)  # libraries' `warnings` go there too
             local_device()  # a refusal comes before any download
-            code = work(config, job)
+            code = import_module(f"trainer.cli.{command}").run(config, job, argv)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     if code:
         sys.exit(code)
 
 
-def _warn_once(job: "Job") -> None:
-    """For the trainer's log, and for what libraries raise through `warnings`."""
-    if job.size > 1:
-        (handler,) = logging.getLogger("trainer").handlers
-        job.warn_once(handler)
+def _spelled_out(word: str, before: str) -> str:
+    """`trainer eval RUN` means `trainer eval model.path=RUN`."""
+    bare = "=" not in word and not word.startswith(("-", "~")) and not (before.startswith("-") and "=" not in before)
+    return f"model.path={json.dumps(word, ensure_ascii=False)}" if bare else word
 
 
 def _read_config(command: str, argv: list[str]) -> Config:

@@ -8,10 +8,10 @@ from typing import Any
 from tqdm import tqdm
 
 from trainer.config.data import Source
-from trainer.data.columns import RowLayouts
-from trainer.data.encode import Chunk, Encoder
-from trainer.data.files import file_format, read_rows
+from trainer.data.read.columns import RowLayouts
+from trainer.data.read.files import file_format, read_rows
 from trainer.data.render import Renderer, RenderOptions
+from trainer.data.rows_to_tokens import Chunk, Encoder
 from trainer.data.store import Block, write_store
 from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.data.workers import map_on_cores

@@ -9,8 +9,8 @@ import numpy as np
 
 from trainer.config import Config
 from trainer.config.data import DataConfig, Source
-from trainer.data.columns import plain
 from trainer.data.lookup import TokenCache
+from trainer.data.read.columns import plain
 from trainer.data.split import Part, Split
 from trainer.data.store import Store
 from trainer.data.summary import IGNORED, describe, summarize

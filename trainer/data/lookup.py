@@ -10,8 +10,8 @@ from filelock import FileLock
 
 from trainer.config import Config
 from trainer.config.data import Source
-from trainer.data.files import file_format
-from trainer.data.sources import locate
+from trainer.data.read.files import file_format
+from trainer.data.read.sources import locate
 from trainer.data.store import Store, is_sound
 from trainer.errors import UserError
 from trainer.resources.hub import TOKENIZER_FILES, kernel_repo, model_folder

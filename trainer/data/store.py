@@ -1,7 +1,6 @@
 """One source's tokens on disk: flat arrays that are written in blocks and read through memory maps."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -68,9 +67,6 @@ def write_store(folder: Path, blocks: Iterable[Block], about: dict[str, Any]) ->
             counts += block.counts
             fields |= block.fields
             unused.update(block.unused_columns if len(unused) < 20 else ())
-        for file in files.values():  # on the disk before the folder gets its name
-            file.flush()
-            os.fsync(file.fileno())
     checksums = {name: each.hexdigest() for name, each in hashes.items()}
     found = {"fields": sorted(fields), "unused_columns": sorted(unused), "counts": counts}
     content = [checksums[name] for name in CONTENT]

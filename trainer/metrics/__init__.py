@@ -4,13 +4,4 @@ from trainer.metrics.meters import MemoryMeter, profiled
 from trainer.metrics.records import EvalRecord, RankStats, RowLoss, RunInfo, StepRecord
 from trainer.metrics.tracker import Tracker
 
-__all__ = [
-    "EvalRecord",
-    "MemoryMeter",
-    "RankStats",
-    "RowLoss",
-    "RunInfo",
-    "StepRecord",
-    "Tracker",
-    "profiled",
-]
+__all__ = ["EvalRecord", "MemoryMeter", "RankStats", "RowLoss", "RunInfo", "StepRecord", "Tracker", "profiled"]

@@ -2,15 +2,13 @@
 
 import contextlib
 import logging
-import os
-import subprocess
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from trainer.metrics.files import METRICS, REPORT, STATE, Documents
-from trainer.utils.interpreter import module_command
+from trainer.utils.interpreter import run_aside
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +49,10 @@ class Writer:
 
     def _draw(self) -> None:
         """In another process, because drawing would hold the interpreter's lock while training needs it."""
-        command = module_command("trainer", "report", str(self._folder), f"-o{self._folder / REPORT}")
-        quiet = subprocess.DEVNULL
-        with (
-            self._reporting_failure(),
-            subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as process,
-        ):
-            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
-            while process.poll() is None:
-                if self._closing.wait(0.1):
-                    process.kill()
-                    return
-            if process.returncode > 0:
+        arguments = str(self._folder), f"-o{self._folder / REPORT}"
+        with self._reporting_failure():
+            code = run_aside("report", *arguments, abandoned=self._closing, quiet=True)
+            if code and code > 0:
                 raise RuntimeError("`trainer report` failed; run it on this folder to see why")
 
     @contextlib.contextmanager

@@ -8,9 +8,9 @@ from torch import Tensor
 from trainer.config import Config
 from trainer.model.embeddings import ResetRows
 from trainer.model.families import why_unpacked
+from trainer.model.families.qwen3_5 import KEPT_IN_FP32
 from trainer.model.lora import LoraLinear, initial_lora, join_siblings, lora_targets
 from trainer.model.projection import Form, Projection, find_linears
-from trainer.model.qwen3_5 import KEPT_IN_FP32
 from trainer.model.scorer import PackedScorer, Scorer, UnpackedScorer
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.token_rows import train_embeddings

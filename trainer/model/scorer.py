@@ -13,8 +13,7 @@ from trainer.kernels.layout import Kernels, Layout
 from trainer.kernels.rows import upload
 from trainer.model.blocks import BlockRunner, compile_rows, find_blocks, mark_rows
 from trainer.model.families import FAMILIES
-from trainer.model.positions import forget_lengths
-from trainer.model.qwen3_5 import ForestDeltaNet
+from trainer.model.families.qwen3_5 import ForestDeltaNet
 from trainer.packing import Forest
 from trainer.resources.model_config import position_limit
 
@@ -72,7 +71,6 @@ class Scorer(nn.Module):
     def __init__(self, lm: Any) -> None:
         super().__init__()
         self.lm, self.position_limit = lm, position_limit(lm)
-        forget_lengths(lm)
         self.runner = BlockRunner(find_blocks(lm, set(lm._no_split_modules or ())))
 
     def shard_units(self) -> list[nn.Module]:

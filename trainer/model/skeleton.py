@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from trainer.errors import UserError
 from trainer.model.families import ATTENTION, why_unpacked
-from trainer.resources.model_config import Values, read_model_config, rejected_as
+from trainer.resources.model_config import Values, has_dynamic_rope, read_model_config, rejected_as
 
 
 def read_text_config(folder: Path, overrides: Values | None = None) -> Any:
@@ -49,4 +49,16 @@ def build_skeleton(config: Any, dtype: torch.dtype) -> Any:
         torch.random.fork_rng([]),  # some layers draw initial values before they become parameters
     ):
         attention = None if why_unpacked(config) else ATTENTION
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+        lm = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    for module in lm.modules():
+        if hasattr(module, "max_seq_len_cached") and has_dynamic_rope(lm.config):
+            module.register_forward_pre_hook(_reset_rotary)
+    return lm
+
+
+def _reset_rotary(module: Any, _: Any) -> None:
+    """Dynamic rotary scaling keeps the frequencies of the longest input so far. Have each input start afresh."""
+    for name in [name for name, _ in module.named_buffers(recurse=False) if name.endswith("original_inv_freq")]:
+        prefix = name.removesuffix("original_inv_freq")
+        setattr(module, f"{prefix}inv_freq", getattr(module, name).clone())
+        setattr(module, f"{prefix}max_seq_len_cached", module.original_max_seq_len)

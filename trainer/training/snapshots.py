@@ -2,8 +2,6 @@
 
 import logging
 import math
-import os
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -11,7 +9,7 @@ from pathlib import Path
 
 from trainer.config import Config
 from trainer.resources.run_paths import checkpoint_path, checkpoint_paths
-from trainer.utils.interpreter import module_command
+from trainer.utils.interpreter import run_aside
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +45,6 @@ class Snapshots:
         self._exporter.shutdown(cancel_futures=True)
 
     def _export(self, checkpoint: Path, out: Path) -> None:
-        """In another process: building a model's skeleton sets hooks that would reach the training thread."""
-        command = module_command("trainer", "export", str(checkpoint.absolute()), str(out.absolute()))
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
-            while process.poll() is None:
-                if self._abandoned.wait(0.1):
-                    process.kill()
-                    return
-        if not out.exists():
+        code = run_aside("export", str(checkpoint.absolute()), str(out.absolute()), abandoned=self._abandoned)
+        if code is not None and not out.exists():
             log.warning("%s was not written. %s is kept, and `trainer export` can write it.", out, checkpoint)

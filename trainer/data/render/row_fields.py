@@ -4,10 +4,10 @@ import functools
 from dataclasses import replace
 
 from trainer.data.chat import EMPTY, BadRow, Chat, Message, Unread, parse_tools
+from trainer.data.read.spellings import listed
+from trainer.data.read.unused import lost, meaning
 from trainer.data.render.jinja import Json
 from trainer.data.render.probes import ANSWER, CALL, QUESTION, RESULT, SWITCHES, Prober, marker
-from trainer.data.spellings import listed
-from trainer.data.unused import lost, meaning
 
 _SYSTEM = Message("system", marker("system"))
 # role -> a chat that holds a message of that role

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.data.chat import BadRow, Chat, Message, Unread, parse_calls, parse_tools
+from trainer.data.read.spellings import are_calls, listed, literal
 from trainer.data.render.probes import CALL, QUESTION, Prober
-from trainer.data.spellings import are_calls, listed, literal
 
 _CALL = re.compile(r"<(tool_?call)>(.*?)</\1>", re.IGNORECASE | re.DOTALL)
 _RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)

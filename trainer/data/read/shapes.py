@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from trainer.data.chat import REASONING_FIELDS, BadRow, Chat, Unread, parse_chat
-from trainer.data.columns import MASKS, OPTIONAL, RowLayout
-from trainer.data.files import Number, parse_json
+from trainer.data.read.columns import MASKS, OPTIONAL, RowLayout
+from trainer.data.read.files import Number, parse_json
+from trainer.data.read.spellings import check_messages, respell
+from trainer.data.read.unused import check_answered, check_kept, check_meaning, check_unused
 from trainer.data.sample import Sample
-from trainer.data.spellings import check_messages, respell
-from trainer.data.unused import check_answered, check_kept, check_meaning, check_unused
 
 IGNORED_LABEL = -100
 # Every turn is rendered with its history, so the work grows with the square of a chat's length.

@@ -8,10 +8,11 @@ import os
 import re
 from pathlib import Path
 from typing import TypeVar
+from unittest.mock import patch
 
 from trainer.config.data import Source
-from trainer.data.builtin import BUILTIN
-from trainer.data.files import FORMATS, file_format, read_rows
+from trainer.data.read.builtin import BUILTIN
+from trainer.data.read.files import FORMATS, file_format, read_rows
 from trainer.errors import UserError, suggest
 from trainer.resources.hub import Repo, find_repo
 from trainer.utils.files import digest, recall, write_file, write_note
@@ -165,9 +166,9 @@ def _splits(path: str, source: Source, commit: str | None = None) -> dict[str, l
     """Each split's files. Only `datasets` knows how cards and file names define splits."""
     import datasets
 
-    datasets.config.USE_PARQUET_EXPORT = False  # a second service, asked only for statistics
     try:
-        builder = datasets.load_dataset_builder(path, source.subset, revision=commit)
+        with patch.object(datasets.config, "USE_PARQUET_EXPORT", False):  # a second service, asked only for statistics
+            builder = datasets.load_dataset_builder(path, source.subset, revision=commit)
     except (ValueError, RuntimeError, FileNotFoundError) as error:
         reason = " ".join(str(error).partition("Example of usage")[0].split())
         raise UserError(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from trainer.kernels.attention import attention
-from trainer.model.qwen3_5 import swap_delta_nets
+from trainer.model.families.qwen3_5 import swap_delta_nets
 from trainer.resources.model_config import has_dynamic_rope
 
 ATTENTION = "espalier_forest"

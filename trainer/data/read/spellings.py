@@ -9,8 +9,8 @@ from typing import Any
 from warnings import catch_warnings
 
 from trainer.data.chat import CLOSE, OPEN, REASONING_FIELDS, ROLES, BadRow, Unread
-from trainer.data.columns import RowLayout, plain
-from trainer.data.files import Number, parse_json
+from trainer.data.read.columns import RowLayout, plain
+from trainer.data.read.files import Number, parse_json
 
 Fields = dict[str, Any]
 

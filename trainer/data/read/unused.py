@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from trainer.data.chat import ROLES, BadRow, Chat, Unread
-from trainer.data.columns import MASKS, NAMES, RowLayout, plain
-from trainer.data.spellings import ANSWERS, role_of, texts
+from trainer.data.read.columns import MASKS, NAMES, RowLayout, plain
+from trainer.data.read.spellings import ANSWERS, role_of, texts
 
 _PER_TOKEN = re.compile("mask|label|loss|weight")
 _MASK_NAMES = {name for field in ("labels", *MASKS) for name in NAMES[field]}

@@ -10,11 +10,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from trainer.data.chat import BadRow, Chat, Unread
-from trainer.data.columns import RowLayouts, plain
-from trainer.data.files import Ambiguous, Raw, parse_row
+from trainer.data.read.columns import RowLayouts, plain
+from trainer.data.read.files import Ambiguous, Raw, parse_row
+from trainer.data.read.shapes import Content, convert
 from trainer.data.render import Renderer, Turn, merge_turns
 from trainer.data.sample import Sample
-from trainer.data.shapes import Content, convert
 from trainer.data.store import ARRAYS, Block
 from trainer.data.summary import IGNORED, UNDEFINED
 from trainer.data.tokenizer import ModelFacts

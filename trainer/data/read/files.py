@@ -67,7 +67,7 @@ def read_rows(path: Path, is_header: IsHeader) -> Rows:
     kind = file_format(path)
     try:
         if kind in (".parquet", ".arrow"):
-            from trainer.data.arrow import read_arrow
+            from trainer.data.read.arrow import read_arrow
 
             yield from enumerate(read_arrow(path), 1)
             return
