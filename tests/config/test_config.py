@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from trainer.config import dump_config, load_config, read_config
-from trainer.config.compose import CONF, DEFAULTS, flatten
+from trainer.config.compose import CONF
 from trainer.errors import UserError
 
 ROOT = Path(__file__).parents[2]
@@ -87,12 +86,6 @@ def test_every_experiment_composes_and_reads_back(name, tmp_path):
     assert config.model.path and config.data.path
     (tmp_path / "config.yaml").write_text(dump_config(config))
     assert read_config(tmp_path / "config.yaml") == config
-
-
-def test_every_key_is_documented():
-    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    keys = {re.sub(r"^(data\.columns)\..*", r"\1", key) for key, _ in flatten(DEFAULTS)}
-    assert [key for key in sorted(keys) if f"`{key}" not in docs] == []
 
 
 def test_a_mistyped_key_fails_before_torch_is_imported():

@@ -5,10 +5,10 @@ import runpy
 from pathlib import Path
 
 import pytest
+from trainer.data.columns import NAMES
 
 from trainer.config.compose import CONF, DEFAULTS, flatten
 from trainer.config.data import Columns, Source
-from trainer.data.columns import NAMES
 
 ROOT = Path(__file__).parents[2]
 GENERATOR = runpy.run_path(str(ROOT / "docs/keys.py"))
