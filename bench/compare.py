@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from trainer.distributed.devices import lacks_bf16
 
     cuda = torch.cuda.is_available()
-    fp32 = lacks_bf16()
+    fp32 = lacks_bf16() and not args.bf16_peers
     runner = Runner(args.work, args.axolotl / "bin/python", args.threads, cuda, fp32)
     if "axolotl" in args.trainers and not runner.axolotl_python.exists():
         raise UserError(
@@ -95,6 +95,7 @@ def arguments() -> argparse.Namespace:
     add("--model", help="replaces each workload's model")
     add("--steps", type=int, help="timed steps, after one that warms up; default: each workload's own")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="over all ranks; default: %(default)s")
+    add("--bf16-peers", action="store_true", help="even on a CPU without bf16 products, where they are faster in fp32")
     add("--no-cold", action="store_true", help="keep Espalier's compile cache, and do not time a cold start")
     args = parser.parse_args()
     if args.tune and not args.data:
