@@ -1,136 +1,145 @@
-"""Times LoRA steps of a large model with random weights: nothing shared, and every token a target.
+"""Times LoRA steps of a large model with random weights, on one GPU.
 
 pip install ".[flash,bench]"
-python -m bench.throughput                                    # the suite on one GPU, a process for each row
+python -m bench.throughput                                    # the suite, a process for each row
 python -m bench.throughput --shape llama-3-8b precision=fp8   # one row; any overrides may follow
-python -m bench.throughput --shape llama-3-8b --peer liger    # TRL with Liger's kernels; --peer trl is without
+python -m bench.throughput --shape llama-3-8b --peer trl --switches liger --rows 1 2
+python -m bench.throughput --shape llama-3-8b --workload rollouts --data DIR train.batch_size=80
+
+With no --workload, samples are random tokens that share nothing, and all are targets. A workload's text is tokenized
+by model.path, which is SmolLM2 unless given.
 """
 
 import argparse
+import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
-from typing import Any
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from bench.shapes import SHAPES, RandomWeights, shape_config
+from bench.comparison.runs import PEERS
+from bench.comparison.workloads import SMOL, WORKLOADS, arrange, peer_rows
+from bench.peers.job import IGNORED, Job, Options, Row
+from bench.shapes import SHAPES, RandomWeights, save_shape
 from trainer.config import Config, load_config
-from trainer.distributed.job import Job
+from trainer.data import Steps, load_corpus
+from trainer.distributed import job
 from trainer.learner.batch import Datum
 from trainer.learner.learner import Learner
-from trainer.model.build import adapt, compute_dtype
-from trainer.model.skeleton import build_skeleton
+from trainer.model.build import build_scorer
 from trainer.planner import Workload
 from trainer.resources.environment import configure
+from trainer.training.step import workload
 
 WARM_UP = 2
-PEERS = ("trl", "liger")
 SUITE = [
-    ["--shape", "llama-3-8b"],
-    ["--shape", "llama-3-8b", "precision=fp8"],
-    ["--shape", "qwen3.5-9b"],
-    *(["--shape", shape, "--peer", peer] for shape in ("llama-3-8b", "qwen3.5-9b") for peer in PEERS),
+    "--shape llama-3-8b",
+    "--shape llama-3-8b precision=fp8",
+    "--shape qwen3.5-9b",
+    *(
+        f"--shape {shape} --peer {peer} --rows 1 2"
+        for shape in ("llama-3-8b", "qwen3.5-9b")
+        for peer in ("plain --switches compiled", "trl", "trl --switches liger")
+    ),
 ]
 
 
-def espalier(shape: Any, steps: np.ndarray, config: Config) -> tuple[list[float], str]:
-    """steps: [steps, samples, tokens + 1]. Returns when each step ended, and the settings."""
-    world = Job(config.parallel.timeout_minutes).connect()
-    model = adapt(build_skeleton(shape, compute_dtype(config)), config), RandomWeights(world.device)
-    learner = Learner(config, world, Workload(steps.shape[2] - 1, steps[0].size), model)
-    ends = []
-    for step in steps:
-        learner.forward_backward([Datum(row[:-1], row[1:]) for row in step], scale=1 / step.size)
+def random_steps(args: argparse.Namespace) -> tuple[list[list[Row]], Workload]:
+    size = WARM_UP + args.steps, args.samples, args.tokens
+    steps = np.random.default_rng(0).integers(1, SHAPES[args.shape]["vocab_size"], size)
+    steps[:, :, 0] = np.arange(1, args.samples + 1)  # no common prefix, even by chance
+    rows = [[{"input_ids": ids, "labels": [IGNORED, *ids[1:]]} for ids in step] for step in steps.tolist()]
+    return rows, Workload(args.tokens, steps[0].size)
+
+
+def stored_steps(config: Config, count: int) -> tuple[list[list[Row]], Workload]:
+    corpus = load_corpus(config)
+    steps = Steps(corpus, config)
+    return [peer_rows(steps.records(step + 1), dpo=False) for step in range(count)], workload(corpus, steps)
+
+
+def espalier(folder: Path, steps: list[list[Row]], expected: Workload, config: Config) -> tuple[list[float], str]:
+    """Each step's seconds, packing included, and the settings."""
+    world = job.Job(config.parallel.timeout_minutes).connect()
+    learner = Learner(config, world, expected, (build_scorer(config, folder), RandomWeights(world.device)))
+    seconds = []
+    for rows in steps:
+        arrays = [(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+        data = [Datum(ids[:-1], ids[1:], labels[1:] != IGNORED) for ids, labels in arrays]
+        began = time.perf_counter()
+        learner.forward_backward(data, scale=1 / sum(len(ids) for ids, _ in arrays))
         if not learner.optim_step()["update_successful:mean"]:
             raise SystemExit("The gradient is not finite, so this timing would mean nothing.")
         world.synchronize()
-        ends.append(time.perf_counter())
-    return ends, " ".join(learner.describe())
+        seconds.append(time.perf_counter() - began)
+    return seconds, " ".join(learner.describe())
 
 
-def trl_peer(shape: Any, steps: np.ndarray, micro_batch: int, liger: bool) -> tuple[list[float], str]:
-    import datasets
-    import peft
-    import tokenizers
-    import transformers
-    import trl
+def peer(folder: Path, steps: list[list[Row]], config: Config, args: argparse.Namespace) -> list[dict[str, float]]:
+    """Takes the steps at each micro-batch size in turn, until memory runs out. Returns each step's record."""
+    lora = {"r": config.adapter.rank, "lora_alpha": config.adapter.alpha, "target_modules": "all-linear"}
+    options = Options(**dict.fromkeys(args.switches, True))
+    arranged = [arrange(rows, 1, size) for size in args.rows for rows in steps]
+    with suppress(torch.OutOfMemoryError):
+        run = Job(str(folder), str(folder), lora, None, config.optim.lr, options, arranged, random=True)
+        import_module(f"bench.peers.{PEERS[args.peer]}").main(run)
+    return [json.loads(line) for file in folder.glob("rank0.jsonl") for line in file.read_bytes().splitlines()]
 
-    cuda, ends = torch.cuda.is_available(), []
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if cuda:
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-    with torch.device("cuda" if cuda else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
-    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
-    with tempfile.TemporaryDirectory() as folder:
-        trl.SFTTrainer(
-            model,
-            trl.SFTConfig(
-                folder,
-                per_device_train_batch_size=micro_batch,
-                gradient_accumulation_steps=steps.shape[1] // micro_batch,
-                max_steps=len(steps),
-                max_length=None,
-                gradient_checkpointing=False,
-                use_liger_kernel=liger,
-                use_cpu=not cuda,
-                report_to="none",
-                save_strategy="no",
-                disable_tqdm=True,
-            ),
-            train_dataset=datasets.Dataset.from_dict({"input_ids": np.concatenate(steps)[:, :-1].tolist()}),
-            processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="end"),
-            peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
-            callbacks=[Clock()],
-        ).train()
-    return ends, f"TRL {trl.__version__}, {'with' if liger else 'without'} Liger, micro-batches of {micro_batch}."
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("overrides", nargs="*")
+    add("--shape", choices=SHAPES)
+    add("--layers", type=int, help="fewer than the real model's")
+    add("--peer", choices=("plain", "trl"), help="in place of Espalier")
+    add("--switches", nargs="+", default=[], choices=("compiled", "liger", "flash", "packed", "rounded", "recompute"))
+    add("--rows", type=int, nargs="+", default=[1], help="a peer's micro-batch sizes, in rising order")
+    add("--workload", choices=("cot", "rollouts", "agent"))
+    add("--data", type=Path, default=Path(), metavar="DIR", help="holds the workload's file")
+    add("--tokens", type=int, default=4096, help="in a random sample")
+    add("--samples", type=int, default=4, help="random ones in a step")
+    add("--steps", type=int, default=5, help=f"timed, after {WARM_UP} that are not")
+    return parser.parse_intermixed_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--shape", choices=SHAPES)
-    parser.add_argument("--peer", choices=PEERS, help="in place of Espalier")
-    parser.add_argument("--trl-micro-batch", type=int, default=1)
-    parser.add_argument("--layers", type=int, help="fewer than the real model's")
-    parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--samples", type=int, default=4, help="in a step")
-    parser.add_argument("--steps", type=int, default=5, help=f"timed, after {WARM_UP} that are not")
-    arguments = parser.parse_intermixed_args()
-    if arguments.shape is None:
+    args = arguments()
+    if args.shape is None:
         # One GPU, because TRL refuses to see several from one process.
         env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
         command = [sys.executable, "-m", "bench.throughput", *sys.argv[1:]]
-        rows = [subprocess.run([*command, *row], env=env) for row in SUITE]
-        sys.exit(max(row.returncode != 0 for row in rows))
+        sys.exit(any([subprocess.run([*command, *row.split()], env=env).returncode for row in SUITE]))  # noqa: C419
 
-    config = load_config(["model.path=random", *arguments.overrides])
+    data = WORKLOADS[args.workload].settings(args.data) if args.workload else []
+    config = load_config([f"model.path={SMOL}", *data, *args.overrides])
     configure(config)  # the peers get the same allocator settings and caches
-    shape = shape_config(arguments.shape, **({"num_hidden_layers": arguments.layers} if arguments.layers else {}))
-    size = WARM_UP + arguments.steps, arguments.samples, arguments.tokens + 1
-    steps = np.random.default_rng(0).integers(1, shape.vocab_size, size)
-    steps[:, :, 0] = np.arange(1, arguments.samples + 1)  # no common prefix, even by chance
-    if arguments.peer:
-        ends, settings = trl_peer(shape, steps, arguments.trl_micro_batch, arguments.peer == "liger")
-    else:
-        ends, settings = espalier(shape, steps, config)
-    seconds = statistics.median(b - a for a, b in pairwise(ends[WARM_UP - 1 :]))
-    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-    where = "CPU"
-    if torch.cuda.is_available():
-        where = f"{torch.cuda.get_device_name()}, peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
-    speed = arguments.samples * arguments.tokens / seconds / ranks
-    print(f"{arguments.shape}: {speed:,.0f} tokens/s per device ({where}). {settings}")
+    steps, expected = stored_steps(config, WARM_UP + args.steps) if args.workload else random_steps(args)
+    tokens = sum(len(row["input_ids"]) for rows in steps[WARM_UP:] for row in rows)
+
+    def report(seconds: list[float], gib: float | None, settings: str) -> None:
+        where = f"{torch.cuda.get_device_name()}, peak {gib:.1f} GiB" if gib else "CPU"
+        speed = tokens / sum(seconds[WARM_UP:])
+        print(f"{args.shape}, {args.workload or 'random'}: {speed:,.0f} tokens/s ({where}). {settings}", flush=True)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = save_shape(args.shape, Path(name), **({"num_hidden_layers": args.layers} if args.layers else {}))
+        if not args.peer:
+            seconds, settings = espalier(folder, steps, expected, config)
+            return report(seconds, torch.cuda.max_memory_allocated() / 2**30, settings)
+        records = peer(folder, steps, config, args)
+    for number, size in enumerate(args.rows):
+        settings = f"{', '.join([args.peer, *args.switches])}; micro-batches of {size}."
+        if len(own := records[number * len(steps) :][: len(steps)]) < len(steps):
+            return print(f"{args.shape}: out of memory. {settings}")
+        report([record["seconds"] for record in own], own[-1]["device_gib"], settings)
 
 
 if __name__ == "__main__":

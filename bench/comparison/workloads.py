@@ -37,6 +37,10 @@ class Workload:
     ranks: int = 1
     qwen_template: bool = False
 
+    def settings(self, data: Path) -> list[str]:
+        template = f"data.chat_template={files('trl') / 'chat_templates/qwen3_5_think.jinja'}"
+        return [f"data.path={data / self.file}", *self.overrides, *[template] * self.qwen_template]
+
 
 # A typical step of two agent chats is 87,000 tokens to a peer. This seed starts with a small step to warm up on, then
 # one of 55,000 tokens, whose longest sample is typical and which shares less than the whole file (4.4x against 5.9x).
@@ -85,9 +89,7 @@ class Plan:
 def make_plan(name: str, data: Path, work: Path, model: str | None, timed: int | None, extra: list[str]) -> Plan:
     workload = WORKLOADS[name]
     model = model or (str(save_hybrid(work / "hybrid")) if name == "hybrid" else SMOL)
-    overrides = [f"model.path={model}", f"data.path={data / workload.file}", *workload.overrides]
-    if workload.qwen_template:
-        overrides.append(f"data.chat_template={files('trl') / 'chat_templates/qwen3_5_think.jinja'}")
+    overrides = [f"model.path={model}", *workload.settings(data)]
     config = load_config(overrides + extra)
     steps, count = Steps(load_corpus(config), config), 1 + (timed or workload.timed)
     if count > steps.total:

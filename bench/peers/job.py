@@ -5,6 +5,7 @@ import os
 import re
 import time
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ class Options:
 
     @property
     def attention(self) -> str:
-        return "flash_attention_2" if self.flash else "sdpa"
+        newest = 4 if any(distributions(name="flash-attn-4")) else 2
+        return f"flash_attention_{newest}" if self.flash else "sdpa"
 
     @property
     def multiple(self) -> int | None:
@@ -47,6 +49,7 @@ class Job:
     lr: float
     options: Options
     steps: list[Step]
+    random: bool = False  # `model` holds only a config, and the weights are drawn on the device
 
     @classmethod
     def read(cls, path: str) -> "Job":

@@ -4,7 +4,8 @@ import sys
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from bench.peers import feed
@@ -14,6 +15,10 @@ from bench.peers.stock import load_model
 
 class TokenizedDpoTrainer(feed.Tokenized, DPOTrainer):
     pass
+
+
+def padding_tokenizer() -> PreTrainedTokenizerFast:
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"end": 0}, "end")), eos_token="end")
 
 
 def main(job: Job) -> None:
@@ -39,7 +44,7 @@ def main(job: Job) -> None:
     parts = {
         "model": load_model(job),
         "train_dataset": Dataset.from_list(job.rows),
-        "processing_class": AutoTokenizer.from_pretrained(job.model),
+        "processing_class": padding_tokenizer() if job.random else AutoTokenizer.from_pretrained(job.model),
     }
     if job.beta:
         trainer = TokenizedDpoTrainer(args=DPOConfig(**settings, beta=job.beta, precompute_ref_log_probs=True), **parts)
