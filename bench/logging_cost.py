@@ -21,7 +21,8 @@ from pathlib import Path
 import torch
 
 from trainer.config import Config
-from trainer.metrics import MemoryMeter, RankStats, RowLoss, RunInfo, StepRecord, Tracker, profiled
+from trainer.metrics import RankStats, RowLoss, RunInfo, StepRecord, Tracker
+from trainer.training.meters import MemoryMeter, profiled
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CHECKPOINT_SECONDS = 30 * 60
@@ -31,12 +32,12 @@ def run_steps(config: Config, info: RunInfo, seconds: float) -> tuple[dict, floa
     """The last state; then per step, wall time in the loop and CPU time in all threads."""
     rows = [RowLoss(f"data.jsonl:{row}", "data", 500.0, 500) for row in range(config.train.batch_size)]
     ranks = [RankStats(0.01, 0.9 * seconds, 0.02, 0.03, 2**33, 2**35, 2**35, 2**36)] * info.world_size
-    meter = MemoryMeter(DEVICE)
+    meter = MemoryMeter(torch.device(DEVICE))
     cpu = time.process_time()
     with Tracker(config, info) as tracker:
         start = time.perf_counter()
         for step in range(1, info.total_steps + 1):
-            with profiled(config, step, DEVICE):
+            with profiled(config, step, torch.device(DEVICE)):
                 meter.read()
             loss = random.gauss(1, 0.05)
             tracker.step(StepRecord(step, loss, 0.5, 1e-4, False, rows, 9000, 40000, 30000, 1e15, seconds, ranks))

@@ -1,13 +1,11 @@
-"""Writes docs/keys.md from the schema: `python docs/keys.py`."""
+"""Writes docs/keys.md from the schema and the meanings in docs/keys.yaml: `python docs/keys.py`."""
 
-import ast
-import inspect
-import itertools
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import BaseModel
 
 from trainer.config.compose import CONF
@@ -15,6 +13,7 @@ from trainer.config.data import Source
 from trainer.config.schema import Config
 
 PAGE = Path(__file__).with_suffix(".md")
+MEANINGS = yaml.safe_load(PAGE.with_suffix(".yaml").read_bytes())
 INTRODUCTION = """\
 # Keys
 
@@ -41,17 +40,6 @@ GUIDES = {
 }
 TYPES = {"boolean": "`true`, `false`", "object": "mapping"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-
-
-def descriptions(section: type[BaseModel]) -> dict[str, str]:
-    """The docstring below each field. Pydantic can read these too, but would parse the source at every start."""
-    (definition,) = ast.parse(inspect.getsource(section)).body
-    assert isinstance(definition, ast.ClassDef)
-    return {
-        ast.unparse(field.target): ast.literal_eval(below.value)
-        for field, below in itertools.pairwise(definition.body)
-        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
-    }
 
 
 def sections(section: type[BaseModel] = Config, name: str = "") -> dict[str, type[BaseModel]]:
@@ -91,7 +79,7 @@ def literal(value: Any) -> str:
 
 
 def table(title: str, section: type[BaseModel], prefix: str) -> str:
-    schemas, meanings = section.model_json_schema()["properties"], descriptions(section)
+    schemas, meanings = section.model_json_schema()["properties"], MEANINGS[title]
     lines = [f"## {title}", ""]
     notes = [f"`{title}=NAME` is short for `{title}.name=NAME`."] if is_group(title, section) else []
     if notes := notes + ([f"See {GUIDES[title]}."] if title in GUIDES else []):
@@ -100,7 +88,7 @@ def table(title: str, section: type[BaseModel], prefix: str) -> str:
     for key in own_keys(section):
         field = section.model_fields[key]
         default = "required" if field.is_required() else literal(field.default)
-        lines.append(f"| `{prefix}{key}` | {allowed(schemas[key])} | {default} | {meanings.get(key, '')} |")
+        lines.append(f"| `{prefix}{key}` | {allowed(schemas[key])} | {default} | {meanings[key]} |")
     return "\n".join(lines) + "\n"
 
 

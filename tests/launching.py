@@ -25,7 +25,7 @@ PRELOADED = [
     "trainer.data.build",
     "trainer.engines.deepspeed",
     "trainer.engines.fsdp",
-    "trainer.metrics.report",
+    "trainer.metrics.report.page",
     "transformers.models.llama.modeling_llama",
 ]
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")  # a Learner in the test's own process sets these

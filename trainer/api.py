@@ -26,7 +26,7 @@ from trainer.model.embeddings import settle_embeddings
 from trainer.planner import Workload
 from trainer.resources.environment import configure
 from trainer.resources.hub import model_folder
-from trainer.training.assembly import StartedLearner, default_precision
+from trainer.training.assembly import StartedLearner, default_precision, settle_precision
 from trainer.training.inheritance import read_heritage, with_heritage
 
 __all__ = ["Datum", "Learner", "Output", "UserError", "load_config"]
@@ -40,8 +40,8 @@ class Learner(StartedLearner):
         local_device()  # refuses unusable GPUs before anything is downloaded
         self._id = uuid.uuid4().hex
         self._timing: defaultdict[str, float] = defaultdict(float)
-        config = config.model_copy(update={"precision": default_precision(config)}, deep=True)
-        config = with_heritage(config, read_heritage(config))
+        config = with_heritage(config, read_heritage(config)).model_copy(deep=True)
+        settle_precision(config, default_precision())
         model_folder(config)  # downloaded before there is a process group, whose collectives time out
         world = world or Job(config.parallel.timeout_minutes).connect()
         base = BaseModel.of(config, world)
@@ -75,17 +75,14 @@ class Learner(StartedLearner):
         agree(self.world, "export", merge=merge)
         out = Path(path).expanduser().absolute()
         state = out.with_name(f".{out.name}.state-{self._id}")
-        host_copy = HostSnapshot(self, self.base, self._serving)
-        host_copy.capture(state, {}, moments=False)
+        HostSnapshot(self, self.base, self._serving).save(state, {}, moments=False)
         writers = self.world.aside()
-        with exporting(writers, out, self.config.parallel.timeout_minutes):
-            host_copy.write(writers)
-            with writers.raising_together(UserError):
-                if writers.rank == 0:
-                    try:
-                        export(Checkpoint(state), out, merge)
-                    finally:
-                        shutil.rmtree(state)
+        with exporting(writers, out, self.config.parallel.timeout_minutes), writers.raising_together(UserError):
+            if writers.rank == 0:
+                try:
+                    export(Checkpoint(state), out, merge)
+                finally:
+                    shutil.rmtree(state)
 
     def get_info(self) -> dict[str, Any]:
         config, lora = self.config, self.config.adapter.name != "none"

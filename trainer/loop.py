@@ -9,11 +9,12 @@ from trainer.config import Config
 from trainer.data import Corpus, Steps, load_corpus
 from trainer.distributed.job import Job, Stop
 from trainer.export.reference_model import has_reference_model, keep_reference_model, kept_reference_model
-from trainer.metrics import Tracker, profiled
+from trainer.metrics import Tracker
 from trainer.model.embeddings import settle_embeddings
-from trainer.training.assembly import StartedLearner, default_precision
+from trainer.training.assembly import StartedLearner
 from trainer.training.divergence import Divergence
-from trainer.training.inheritance import own_precision, run_heritage, with_heritage
+from trainer.training.inheritance import run_heritage, with_heritage
+from trainer.training.meters import profiled
 from trainer.training.reference import build_task
 from trainer.training.run_folder import RunFolder
 from trainer.training.saver import Saver
@@ -26,8 +27,7 @@ def train(config: Config, job: Job) -> bool:
     """Start or resume the run. Returns whether it is finished; if not, the same call carries on."""
     # No process group exists until the learner does, so however long these take, no collective can time out.
     heritage = job.share("heritage", {} if job.rank else run_heritage(config))
-    precision = job.share("precision", None if job.rank else own_precision(config) or default_precision(config))
-    config = with_heritage(config.model_copy(update={"precision": precision}), heritage)
+    config = with_heritage(config, heritage)
     with RunFolder(config, job, heritage) as folder:
         corpus = load_corpus(config)
         steps = Steps(corpus, config)
@@ -57,7 +57,7 @@ def train(config: Config, job: Job) -> bool:
         ):
             step = _take_steps(run, first, job, stop, tracker, saver)
             if not stop.reason:
-                Divergence(learner, job).check_result(steps.records(step), step, tracker.last_eval_step == step)
+                Divergence(learner, job).check_result(steps.records(step), step, tracker.totals.last_eval_step == step)
             saver.save(step)
             saver.wait()
             if stop.reason:
@@ -95,7 +95,7 @@ def _take_steps(run: Run, step: int, job: Job, stop: Stop, tracker: Tracker, sav
     divergence = Divergence(run.learner, job)
     while True:
         due = step % (config.eval.every_steps or total) == 0 or step == total
-        if due and len(run.corpus.eval) and tracker.last_eval_step != step:
+        if due and len(run.corpus.eval) and tracker.totals.last_eval_step != step:
             evaluation = evaluate(run.task, run.corpus, step, stop.agreed)
             if evaluation is None:
                 return step  # the job that resumes evaluates this step
@@ -113,10 +113,10 @@ def _take_steps(run: Run, step: int, job: Job, stop: Stop, tracker: Tracker, sav
             record = run.step(step)
         job.has_work_to_save = True
         tracker.step(record)
-        if tracker.skipped_in_a_row >= config.train.max_skipped_steps:
-            what = f"The loss or gradient was not finite in {tracker.skipped_in_a_row} steps in a row."
+        if tracker.totals.skipped_in_a_row >= config.train.max_skipped_steps:
+            what = f"The loss or gradient was not finite in {tracker.totals.skipped_in_a_row} steps in a row."
             divergence.fail(what, run.steps.records(step), record.rows)
 
 
 def _early(tracker: Tracker) -> str:
-    return f", early: the evaluation loss was lowest at step {tracker.best_step}" if tracker.should_stop else ""
+    return f", early: the evaluation loss was lowest at step {tracker.totals.best_step}" if tracker.should_stop else ""

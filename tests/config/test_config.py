@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from trainer.config import dump_config, load_config, read_config
+from tests.resume.kit import read_config
+from trainer.config import dump_config, load_config
 from trainer.config.compose import CONF
 from trainer.errors import UserError
 

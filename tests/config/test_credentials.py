@@ -1,8 +1,7 @@
 import pytest
 
 from trainer.config import Config
-from trainer.data.render.jinja import with_defaults
-from trainer.data.render.masked_defaults import check_unmasked, mask_defaults
+from trainer.data.render.jinja import check_unmasked, mask_defaults, with_defaults
 from trainer.errors import UserError
 from trainer.utils.credentials import MASKED, holds_credential, masked
 

@@ -5,10 +5,10 @@ import runpy
 from pathlib import Path
 
 import pytest
-from trainer.data.columns import NAMES
 
 from trainer.config.compose import CONF, DEFAULTS, flatten
 from trainer.config.data import Columns, Source
+from trainer.data.read.columns import NAMES
 
 ROOT = Path(__file__).parents[2]
 GENERATOR = runpy.run_path(str(ROOT / "docs/keys.py"))
@@ -50,12 +50,12 @@ def test_the_key_reference_lists_every_key():
     assert set(re.findall(r"^\| `([\w.]+)` \|", GENERATOR["page"](), re.M)) == {*KEYS, *Source.model_fields}
 
 
-@pytest.mark.parametrize("section", [*GENERATOR["sections"]().values(), Source], ids=lambda each: each.__name__)
-def test_every_key_has_a_description_that_fits_a_table_cell(section):
-    descriptions = GENERATOR["descriptions"](section)
-    assert [
-        key for key in GENERATOR["own_keys"](section) if not re.fullmatch(r"[^\n|]+", descriptions.get(key, ""))
-    ] == []
+def test_the_meanings_are_those_of_todays_keys_and_fit_a_table_cell():
+    sections = {name or "Top level": each for name, each in GENERATOR["sections"]().items()}
+    for title, section in (sections | {GENERATOR["SOURCE"]: Source}).items():
+        meanings = GENERATOR["MEANINGS"][title]
+        assert set(meanings) == set(GENERATOR["own_keys"](section))
+        assert [key for key, text in meanings.items() if not re.fullmatch(r"[^\n|]+", text)] == []
 
 
 def test_the_described_column_names_are_those_that_are_read():

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from trainer.config.schema import OptimConfig
-from trainer.training.schedule import learning_rate
+from trainer.training.step import learning_rate
 
 
 @pytest.mark.parametrize(

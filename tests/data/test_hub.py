@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
 
 from tests.data.helpers import chat, jsonl
 from tests.data.hub_server import Hub
@@ -157,11 +156,10 @@ def test_every_cache_is_under_cache_dir_or_hf_home_or_on_the_node(monkeypatch, g
     assert {"HF_HOME", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"} < set(os.environ)
 
 
-def test_downloads_move_even_if_the_hubs_library_was_imported_first(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", "elsewhere")
-    environment.configure(Config(cache={"dir": str(tmp_path)}))
-    assert Path(constants.HF_HUB_CACHE) == tmp_path / "huggingface/hub"
+def test_downloads_move_even_if_the_hubs_library_was_imported_first(server, run, tmp_path):
+    done = run(server.url, "-c", f"import huggingface_hub.constants; {SMALL}", JOB[0])
+    assert done.returncode == 0, done.stderr
+    assert list((tmp_path / "cache/huggingface/hub").glob("models--org--model/snapshots/*/config.json"))
 
 
 def test_a_login_is_still_found_when_downloads_move(monkeypatch, write, tmp_path):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.metrics.made_up import config_for
-from trainer.metrics import MemoryMeter, RankStats, profiled
+from trainer.metrics import RankStats
+from trainer.training.meters import MemoryMeter, profiled
 from trainer.utils.gpus import GPUS, gpu_by_name
 
 SIZE = 200 * 2**20

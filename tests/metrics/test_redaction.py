@@ -1,5 +1,5 @@
 from trainer.config import Config
-from trainer.metrics.redaction import redact, shareable
+from trainer.utils.credentials import redact, shareable
 
 
 def test_credentials_are_masked_wherever_they_stand(monkeypatch):

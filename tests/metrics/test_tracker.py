@@ -150,11 +150,11 @@ def test_non_finite_values_leave_valid_json(tmp_path):
     with Tracker(config_for(tmp_path), INFO) as tracker:
         tracker.step(step(1, math.nan, grad_norm=math.nan, skipped=True))
         tracker.step(step(2, grad_norm=math.inf, skipped=True))
-        assert tracker.skipped_in_a_row == 2
+        assert tracker.totals.skipped_in_a_row == 2
         tracker.step(step(3, 1000.0))
-        assert tracker.skipped_in_a_row == 0
+        assert tracker.totals.skipped_in_a_row == 0
         tracker.evaluation(evaluation(3, math.nan))
-        assert tracker.best_step is None
+        assert tracker.totals.best_step is None
         json.dumps(tracker.state_dict(), allow_nan=False)
     first, second, third, scored = history(tmp_path)
     assert first["loss"] is second["grad_norm"] is third["ppl"] is scored["eval_loss"] is None
@@ -169,7 +169,7 @@ def test_patience_needs_a_gain_above_the_threshold_and_survives_a_resume(tmp_pat
         with Tracker(config, INFO, state) as tracker:
             tracker.evaluation(evaluation(number, loss))
             state = tracker.state_dict()
-        seen.append((tracker.best_step, tracker.should_stop, tracker.last_eval_step))
+        seen.append((tracker.totals.best_step, tracker.should_stop, tracker.totals.last_eval_step))
     assert seen == [(0, False, 0), (0, False, 1), (2, False, 2), (3, False, 3), (3, True, 4)]
 
 
@@ -178,7 +178,7 @@ def test_a_non_finite_evaluation_neither_spends_nor_renews_patience(tmp_path):
     with Tracker(config_for(tmp_path, eval={"every_steps": 1, "patience": 2}), INFO) as tracker:
         for number, loss in enumerate([math.nan, math.nan, 2.0, 2.1, math.nan, math.inf, -math.inf, 2.2]):
             tracker.evaluation(evaluation(number, loss))
-            seen.append((tracker.best_step, tracker.should_stop))
+            seen.append((tracker.totals.best_step, tracker.should_stop))
     assert seen == [(None, False)] * 2 + [(2, False)] * 5 + [(2, True)]
 
 

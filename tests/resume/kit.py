@@ -5,8 +5,10 @@ import math
 import random
 
 import torch
+import yaml
 
 from trainer.checkpoint.store import find_checkpoint
+from trainer.config.compose import validate
 from trainer.resources.run_paths import checkpoint_paths
 
 # 22 records, 5 a step: two epochs of 5 steps, the last of each short.
@@ -46,6 +48,10 @@ def with_shadows(folder):
     for name in ("trainer", "torch", "yaml"):
         (folder / f"{name}.py").write_text("raise SystemExit\n")
     return folder
+
+
+def read_config(path):
+    return validate(yaml.safe_load(path.read_bytes()))
 
 
 def steps_saved(run):

@@ -123,7 +123,7 @@ def stage(tmp_path_factory):
     with (
         contextlib.chdir(work),
         # Drawing report.html would take most of the time, and nothing reads it.
-        mock.patch("trainer.metrics.report.write_report"),
+        mock.patch("trainer.metrics.report.page.write_report"),
         mock.patch.object(Writer, "_draw"),
     ):
         tiny.save_model("llama_tied", "base", torch.bfloat16, num_hidden_layers=1)

@@ -15,8 +15,7 @@ import transformers
 from tests import plain
 from tests.launching import environment, train
 from tests.metrics.test_wandb import offline_points, steps_of
-from tests.resume.kit import state, write_chats
-from trainer.config import read_config
+from tests.resume.kit import read_config, state, write_chats
 from trainer.data import Steps, load_corpus
 from trainer.training.task import datum_of
 

@@ -27,6 +27,7 @@ from trainer.learner.learner import Learner
 from trainer.utils.files import draft_of
 
 CHUNK_ELEMENTS = 2**24  # a reader holds one chunk at a time
+ADAPTER_KEYS = "adapter.rank", "adapter.alpha", "adapter.token_ids"
 
 
 class HostSnapshot:
@@ -63,6 +64,12 @@ class HostSnapshot:
             "shapes": {name: list(piece.shape) for name, piece in masters.items()},
             "random": random,
         } | extra
+
+    def save(self, path: Path, extra: dict[str, Any], moments: bool = True) -> None:
+        """`capture` and `write`, for a caller that waits."""
+        self.capture(path, extra, moments)
+        with ending_on_stall(self.learner.world, path, self.learner.config.parallel.timeout_minutes):
+            self.write(self.learner.world.aside())
 
     def write(self, world: World) -> None:
         """From another thread, `world` must have a group of its own."""
@@ -126,10 +133,7 @@ def save_state(learner: Learner, path: Path, serving: Serving | None = None, bas
     path = Path(path).expanduser()
     if learner.world.gather(path.exists())[0]:
         raise UserError(f"{path} exists already. Give the checkpoint a new name.")
-    host_copy = HostSnapshot(learner, base or BaseModel.of(learner.config, learner.world), serving)
-    host_copy.capture(path, {})
-    with ending_on_stall(learner.world, path, learner.config.parallel.timeout_minutes):
-        host_copy.write(learner.world.aside())
+    HostSnapshot(learner, base or BaseModel.of(learner.config, learner.world), serving).save(path, {})
 
 
 def load_state(learner: Learner, path: Path, optimizer: bool = True, base: BaseModel | None = None) -> Checkpoint:
@@ -142,9 +146,7 @@ def load_state(learner: Learner, path: Path, optimizer: bool = True, base: BaseM
             raise UserError(
                 f"{checkpoint.path} was trained on another model, that in {checkpoint.base.folder}: {changed}."
             )
-        if changes := Changes(checkpoint.config, learner.config).within(
-            "adapter.rank", "adapter.alpha", "adapter.token_ids"
-        ):
+        if changes := Changes(checkpoint.config, learner.config).within(*ADAPTER_KEYS):
             raise UserError(f"{checkpoint.path} holds another adapter: {'; '.join(changes)}. Use its settings.")
         arguments["checkpoint"] = checkpoint.identity.encode()  # each node may have a copy
     restore(learner, checkpoint, optimizer)

@@ -25,7 +25,7 @@ from trainer.metrics.entries import eval_entry
 from trainer.planner import Workload
 from trainer.resources.hub import model_folder, start_folder
 from trainer.resources.run_paths import checkpoint_paths
-from trainer.training.assembly import StartedLearner, default_precision
+from trainer.training.assembly import StartedLearner, default_precision, settle_precision
 from trainer.training.divergence import Divergence
 from trainer.training.inheritance import read_heritage, record_of, with_heritage
 from trainer.training.reference import build_task
@@ -54,8 +54,8 @@ def run(config: Config, job: Job, overrides: list[str]) -> None:
 
 def score(config: Config, job: Job, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The `eval_*` metrics. Every rank calls it, and gets the same losses. `overrides` are the command's."""
-    precision = job.share("precision", None if job.rank else default_precision(config))
-    config = config.model_copy(update={"precision": precision}, deep=True)
+    config = config.model_copy(deep=True)
+    settle_precision(config, job.share("precision", default_precision()))
     trained = _settle(config)
     _follow_data(config, trained.data, overrides)
     if trained.objective and trained.objective["name"] == config.objective.name:

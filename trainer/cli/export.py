@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainer.cli import command_parser
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 WRITTEN = {"adapter": "adapter", "merged": "merged model", "full": "model"}
 

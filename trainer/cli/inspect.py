@@ -10,7 +10,7 @@ from rich.text import Text
 from trainer.cli import command_parser
 from trainer.config import load_config
 from trainer.resources import environment
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 BAR = 40
 SPAN = 1200  # characters of one span that are shown without --full

@@ -11,7 +11,7 @@ from trainer.config import Config, load_config
 from trainer.config.plan import size_in_bytes
 from trainer.resources import environment
 from trainer.utils.gpus import GPUS, nearest_pcie_gpu
-from trainer.utils.text import for_terminal
+from trainer.utils.terminal import for_terminal
 
 if TYPE_CHECKING:
     from trainer.planner import Workload
@@ -29,11 +29,11 @@ def main(argv: list[str]) -> None:
 
     from trainer.planner.report import plan
     from trainer.resources.hub import model_folder
-    from trainer.training.assembly import default_precision
+    from trainer.training.assembly import default_precision, settle_precision
     from trainer.training.inheritance import preview
 
     if config.plan.gpu == "cpu":
-        config.precision = default_precision(config)
+        settle_precision(config, default_precision())
     config = preview(config)
     folder = model_folder(config, weights=False)
     report = plan(config, folder, _read_data(config) if args.data or _is_quick(config, folder) else None)

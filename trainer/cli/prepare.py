@@ -7,7 +7,7 @@ from trainer.config import load_config
 from trainer.errors import UserError
 from trainer.resources import environment
 from trainer.training.inheritance import has_begun, run_heritage, with_heritage
-from trainer.utils.text import show
+from trainer.utils.terminal import show
 
 log = logging.getLogger(__name__)
 

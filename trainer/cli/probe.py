@@ -23,6 +23,7 @@ from trainer.distributed.job import Job, World
 from trainer.errors import UserError
 from trainer.planner import Workload
 from trainer.resources.hub import model_folder
+from trainer.training.assembly import default_precision, settle_precision
 from trainer.training.task import datum_of
 
 RANKS = (1, 32)
@@ -33,6 +34,7 @@ ANSWERS = ("The wall holds 7 x 6 = 42 branches. After 9 are cut, 42 - 9 = 33 are
 
 def run(config: Config, job: Job, overrides: list[str]) -> None:
     model_folder(config)  # before the ranks connect, so that a long download times nothing out
+    settle_precision(config, job.share("precision", default_precision()))
     findings = probe(config, job.connect())
     if job.rank == 0:
         print(json.dumps(findings, indent=2), flush=True)

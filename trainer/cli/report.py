@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.cli import command_parser
 from trainer.errors import UserError
-from trainer.utils.text import show
+from trainer.utils.terminal import show
 
 
 def main(argv: Sequence[str]) -> None:
@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> None:
     if output.suffix.lower() not in (".html", ".htm"):  # `-o runs/*.json` must not overwrite a log
         raise UserError(f"-o {output}: the report is a web page. Give a name that ends in .html.")
 
-    from trainer.metrics.report import write_report
+    from trainer.metrics.report.page import write_report
 
     for name, run in write_report([path.expanduser() for path in arguments.runs], output).items():
         for line in [f"{found.text} {found.advice}" for found in run.findings()] or ["No findings."]:

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING
 from trainer.config import Config
 from trainer.errors import UserError
 from trainer.slurm.commands import call
-from trainer.utils.gpus import GPUS
+from trainer.utils.gpus import GIB, GPUS
 
 if TYPE_CHECKING:
     from trainer.planner.report import Planner
 
 log = logging.getLogger(__name__)
 
-GIB = 2**30
 MARGIN = 1.1  # for the allocators' slack, and for pages of a checkpoint that are not on the disk yet
 NODE_PROCESSES = 4 * GIB  # the launcher, tokenizer workers and a snapshot's export
 MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")

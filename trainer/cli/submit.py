@@ -15,7 +15,7 @@ from trainer.resources.hub import model_folder
 from trainer.slurm.script import Request
 from trainer.training.inheritance import preview, run_heritage, with_heritage
 from trainer.utils.credentials import holds_credential
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 log = logging.getLogger(__name__)
 

@@ -81,11 +81,6 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.recorded(), sort_keys=False, allow_unicode=True)
 
 
-def read_config(path: Path) -> Config:
-    """A config that `dump_config` wrote."""
-    return validate(yaml.safe_load(path.read_bytes()))
-
-
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Dotted keys with their values."""
     for key, value in values.items():

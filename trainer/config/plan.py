@@ -17,13 +17,9 @@ def size_in_bytes(text: str, bare: str = "g") -> int:
 
 class PlanConfig(Section):
     gpu: str = "h100"
-    """A known card, a memory size such as `48GB` (read as GiB), or `cpu` for this machine."""
     gpus: PositiveInt = 1
-    """Ranks, over all nodes."""
     gpus_per_node: PositiveInt = 8
-    """Decides `hsdp`'s groups and a node's host memory."""
     host_memory: str | None = None
-    """A node's, such as `512GB`. Unset: `slurm.memory`, else 3.2 times the card (at most 250 GiB) for each GPU."""
 
     @field_validator("host_memory")
     @classmethod

@@ -1,4 +1,4 @@
-"""The typed schema. Its defaults are the only defaults. After changing a key, run `python docs/keys.py`."""
+"""The typed schema. Its defaults are the only defaults. docs/keys.yaml says what each key means."""
 
 import json
 import os
@@ -34,18 +34,13 @@ def _from_json(value: Any) -> Any:
 
 class ModelConfig(Section):
     path: str | None = None
-    """Hub id or folder, with safetensors weights. Required, unless `train.init_from` supplies it."""
     revision: str | None = None
-    """A hub model's branch, tag or commit."""
     overrides: Annotated[dict[str, JsonValue], BeforeValidator(_from_json)] = {}
-    """Changes to the model's `config.json`, such as YaRN's `rope_parameters`."""
 
 
 class KernelsConfig(Section):
     attention: Literal["auto", "flash-attn-3", "flash-attn-4", "torch-varlen", "reference"] = "auto"
-    """`auto` takes the first fast kernel that passes the start-up check on every rank."""
     delta: Literal["auto", "fla-core", "reference"] = "auto"
-    """The same for Gated DeltaNet."""
 
     @property
     def named_gpu_kernels(self) -> list[str]:
@@ -55,21 +50,13 @@ class KernelsConfig(Section):
 
 class AdapterConfig(Section):
     name: Literal["lora", "qlora", "none"] = "lora"
-    """`qlora` is LoRA on a 4-bit (NF4) base; `none` is a full fine-tune."""
     rank: PositiveInt = 16
-    """LoRA's rank."""
     alpha: PositiveFloat = 32.0
-    """The update is scaled by alpha / rank."""
     dropout: Fraction = 0.0
-    """Dropout on the adapter's input. Off under DPO."""
     targets: Annotated[list[str], Field(min_length=1)] | None = None
-    """Endings of layer names, such as `[q_proj,v_proj]`. Unset: every linear layer of the text decoder."""
     embeddings: Literal["auto", "all", "none"] = "auto"
-    """`all` also trains the embeddings and the head; `auto`, only the rows of added and untrained tokens."""
     token_ids: list[NonNegativeInt] = []
-    """Tokens whose rows of the embeddings and the head are trained."""
     reset_ids: list[NonNegativeInt] = []
-    """Trained tokens whose input embeddings are reinitialized. A run adds those that are zero in the base."""
 
     @property
     def trains_every_row(self) -> bool:
@@ -78,9 +65,7 @@ class AdapterConfig(Section):
 
 class PackingConfig(Section):
     name: Literal["tree", "flat", "none"] = "tree"
-    """`tree` computes shared prefixes once; `flat` packs without sharing; `none` runs one sample at a time."""
     tokens: PositiveInt | Literal["auto"] = "auto"
-    """Distinct tokens in a micro-batch. A longer sample runs alone."""
 
 
 def _offload(value: Any) -> Any:
@@ -89,38 +74,23 @@ def _offload(value: Any) -> Any:
 
 class ParallelConfig(Section):
     name: Literal["auto", "ddp", "fsdp", "hsdp", "zero1", "zero2", "zero3"] = "auto"
-    """The engine: `fsdp` and `hsdp` use FSDP2, and the `zero` stages DeepSpeed."""
     shard_size: PositiveInt | None = None
-    """Ranks that share one copy of the model under `hsdp`. Unset: a node's ranks."""
     offload: Annotated[Literal["none", "optimizer", "all"], BeforeValidator(_offload)] = "none"
-    """Keep the optimizer state, or also weights and gradients, in host memory. Never turned on automatically."""
     recompute: NonNegativeInt | Literal["auto", "all"] = "auto"
-    """Activation checkpointing: how many blocks, from the first. `auto` decides for each micro-batch."""
     offload_activations: Switch = "auto"
-    """Keep the recomputed blocks' inputs in host memory."""
     timeout_minutes: PositiveFloat = 30.0
-    """How long a collective may wait, or a save or an export may make no progress."""
 
 
 class OptimConfig(Section):
     name: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
-    """`adamw8bit` stores each of AdamW's moments in one byte."""
     lr: NonNegativeFloat = 2e-4
-    """Peak learning rate. If not given, it is 1e-5 with `adapter=none`, and 5e-6 with `objective=dpo`."""
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    """AdamW's betas."""
     eps: PositiveFloat = 1e-8
-    """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay. Biases and norms do not decay."""
     warmup_steps: NonNegativeInt = 0
-    """Steps of linear warmup from 0, as in Transformers."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    """`cosine` and `linear` decay to 0; `wsd` holds the peak, then decays linearly."""
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """The share of the steps in which `wsd` decays."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """Gradient clipping threshold; `null` turns clipping off."""
 
     @model_validator(mode="before")
     @classmethod
@@ -135,73 +105,50 @@ OBJECTIVES = tuple(module.name for module in iter_modules(import_module("trainer
 
 class ObjectiveConfig(Section):
     name: Literal[OBJECTIVES] = "sft"  # type: ignore[valid-type]
-    """The loss: `sft` is cross-entropy on the targets, and `dpo` trains on preference pairs."""
     beta: PositiveFloat = 0.1
-    """DPO's beta."""
 
     def build(self) -> Any:
         """A `trainer.objectives.Objective`."""
-        return getattr(import_module(f"trainer.objectives.{self.name}"), str(self.name).capitalize())(self)
+        return getattr(import_module(f"trainer.objectives.{self.name}"), str(self.name).title().replace("_", ""))(self)
 
 
 class TrainConfig(Section):
     batch_size: PositiveInt = 32
-    """Records (chats, pairs or documents) in an optimizer step, over all ranks."""
     epochs: PositiveInt = 1
-    """Passes over the data."""
     max_steps: PositiveInt | None = None
-    """The run's length, however many epochs that takes. Replaces `train.epochs`."""
     seed: NonNegativeInt = 0
-    """Seeds the data order, the adapter's initialization and dropout."""
     init_from: str | None = None
-    """Start a new run from these weights: a run's folder, a checkpoint, or a PEFT adapter's folder or hub id."""
     extend: bool = False
-    """Let an existing run continue with another length or early-stopping rule."""
     max_skipped_steps: PositiveInt = 3
-    """A step with a non-finite gradient is skipped; this many in a row fail the run."""
 
 
 class EvalConfig(Section):
     every_steps: PositiveInt | None = None
-    """Steps between evaluations. Held-out data is also evaluated at step 0 and at the end."""
     patience: PositiveInt | None = None
-    """Stop early after this many evaluations in a row without an improvement."""
     threshold: NonNegativeFloat = 0.0
-    """An improvement must beat the best evaluation loss by more than this."""
 
 
 class CheckpointConfig(Section):
     every_steps: PositiveInt | None = None
-    """Save at every multiple of this step."""
     every_minutes: PositiveFloat | None = 30.0
-    """Save this long after the last save; `null` turns it off."""
     keep: PositiveInt = 2
-    """How many of the newest checkpoints stay. The one with the lowest evaluation loss stays too."""
     snapshots: list[Annotated[float, Field(gt=0, le=1)]] = []
-    """Fractions of the run, such as `[0.25,0.5]`, at which to export `snapshot-<step>/`."""
 
 
 class RunConfig(Section):
     name: str | None = None
-    """Unset: the experiment's name, else the model's, else the source's and the objective's, as in `sft-dpo`."""
     dir: str | None = None
-    """The run's folder; a run that is already there is resumed. Unset: `outputs/<run.name>`."""
 
 
 class CacheConfig(Section):
     dir: str | None = None
-    """Holds tokenized data, pinned hub commits and memory trials. Unset: `$HF_HOME/espalier`."""
 
 
 class WandbConfig(Section):
     mode: Literal["online", "offline", "disabled"] | None = None
-    """Unset: follows `WANDB_MODE` and `wandb offline` if there is a project, and is `disabled` otherwise."""
     project: str | None = None
-    """Setting it turns wandb on. With only `wandb.mode` set, the project is `espalier`."""
     entity: str | None = None
-    """The team or user. Unset: your wandb default."""
     timeout_seconds: PositiveFloat = 30.0
-    """How long to try to reach wandb at the start, and to upload at the end."""
 
     @property
     def enabled(self) -> bool:
@@ -210,17 +157,13 @@ class WandbConfig(Section):
 
 class ProfileConfig(Section):
     steps: list[PositiveInt] = []
-    """Steps to trace with `torch.profiler`, such as `[5,6]`."""
     ranks: list[NonNegativeInt] = [0]
-    """The ranks that are traced."""
 
 
 class Config(Section):
     model: ModelConfig = ModelConfig()
     precision: Literal["bf16", "fp32", "fp8"] = "bf16"
-    """If not given, a CPU without bf16 instructions uses `fp32`, and a resumed run keeps its own."""
     compile: Switch = "auto"
-    """`torch.compile` the blocks. `auto`: always when training on a GPU (needs `g++`), else only for long jobs."""
     kernels: KernelsConfig = KernelsConfig()
     adapter: AdapterConfig = AdapterConfig()
     data: DataConfig = DataConfig()

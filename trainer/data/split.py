@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trainer.data.sample import Record
 from trainer.data.store import RECORD, Store
 from trainer.errors import UserError
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 
 @dataclass(frozen=True)

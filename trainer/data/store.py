@@ -16,7 +16,7 @@ from trainer.data.sample import Sample
 from trainer.errors import UserError
 from trainer.utils.digests import content_digest
 from trainer.utils.files import read_note, write_note
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 RECORD = np.dtype(
     [

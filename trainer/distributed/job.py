@@ -23,7 +23,7 @@ from trainer.distributed.devices import local_device
 from trainer.distributed.rank_warnings import OncePerJob
 from trainer.distributed.stopping import STOPPED_EXIT_CODE, StopRequests
 from trainer.errors import UserError
-from trainer.utils.text import for_terminal
+from trainer.utils.terminal import for_terminal
 
 T = TypeVar("T")
 POLL_SECONDS = 0.2

@@ -10,17 +10,16 @@ import yaml
 
 from trainer.checkpoint.store import Checkpoint
 from trainer.data import Serving
-from trainer.data.render.jinja import Template
-from trainer.data.render.masked_defaults import mask_defaults, masked_arguments
+from trainer.data.render.jinja import Template, mask_defaults, masked_arguments
 from trainer.data.render.options import RenderOptions
 from trainer.data.render.probes import Prober
 from trainer.data.tokenizer import load_tokenizer
 from trainer.export.files import BASE_CONFIG
 from trainer.export.keys import TEXT_ONLY, naming_of
-from trainer.metrics.redaction import redact
 from trainer.model.weights import BaseWeights
 from trainer.resources.model_config import overridden_json
-from trainer.utils.text import printable
+from trainer.utils.credentials import redact
+from trainer.utils.terminal import printable
 
 Kind = Literal["adapter", "merged", "full"]
 TITLES = {"adapter": "A LoRA adapter for", "merged": "A LoRA adapter merged into", "full": "A full fine-tune of"}

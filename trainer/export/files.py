@@ -9,7 +9,7 @@ import numpy as np
 from transformers import GenerationConfig
 
 from trainer.data import Serving
-from trainer.data.render.masked_defaults import mask_defaults
+from trainer.data.render.jinja import mask_defaults
 from trainer.data.tokenizer import load_tokenizer, model_facts
 from trainer.resources.hub import INDEX, SMALL_FILES, TERMS, WEIGHTS_KEY
 from trainer.resources.model_config import Values, overridden_json, read_model_config, rejected_as

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from transformers.pytorch_utils import Conv1D
 
 from trainer.checkpoint.store import Checkpoint
-from trainer.export.adapter import whole
 from trainer.export.files import write_json
+from trainer.export.peft_adapter import whole
 from trainer.export.rounding import exact_factors, narrow
 from trainer.model.weights import BaseWeights, TensorFiles
 from trainer.resources.hub import INDEX

@@ -9,12 +9,10 @@ from trainer.checkpoint.model_digests import sample_tensors
 from trainer.checkpoint.records import export_damage, export_record
 from trainer.checkpoint.state import HostSnapshot
 from trainer.checkpoint.store import Checkpoint, open_checkpoint
-from trainer.checkpoint.watchdog import ending_on_stall
 from trainer.config import Config
 from trainer.config.schema import ObjectiveConfig
 from trainer.errors import UserError
-from trainer.export.adapter import write_adapter
-from trainer.export.peft_adapter import SETTINGS, TENSORS, PeftSettings
+from trainer.export.peft_adapter import SETTINGS, TENSORS, PeftSettings, write_adapter
 from trainer.model.weights import BaseWeights
 from trainer.resources.hub import start_folder
 from trainer.utils.digests import content_digest
@@ -33,9 +31,7 @@ def keep_reference_model(host_copy: HostSnapshot, run_dir: Path, identity: str) 
     path, world = run_dir / IN_RUN, host_copy.learner.world
     if world.rank == 0 and path.exists():
         remove(path)
-    host_copy.capture(path, {"start": identity}, moments=False)
-    with ending_on_stall(world, path, host_copy.learner.config.parallel.timeout_minutes):
-        host_copy.write(world.aside())
+    host_copy.save(path, {"start": identity}, moments=False)
 
 
 def kept_reference_model(run_dir: Path, run: dict[str, Any]) -> Path | None:

@@ -13,11 +13,10 @@ from trainer.checkpoint.model_digests import model_digests
 from trainer.checkpoint.records import CARD, export_damage, export_record, write_export_record
 from trainer.checkpoint.store import WEIGHTS, Checkpoint
 from trainer.errors import UserError
-from trainer.export.adapter import write_adapter
 from trainer.export.card import Kind, model_card
 from trainer.export.files import write_small_files
 from trainer.export.model import write_model
-from trainer.export.peft_adapter import PeftSettings
+from trainer.export.peft_adapter import PeftSettings, write_adapter
 from trainer.export.reference_model import has_reference_model, write_reference_adapter
 from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.model.weights import BaseWeights

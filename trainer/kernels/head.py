@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.kernels.summing import Sum
+from trainer.kernels.rows import Sum
 
 BLOCK_LOGITS = {"cuda": (4096, 32768), "cpu": (2048, 2048)}  # targets and words; a CPU's block stays in its cache
 Exponentials = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor, Tensor]]

@@ -86,3 +86,12 @@ class Runs:
         self.bounds = Bounds([len(path) for path in paths], device)
         self.new = Bounds(new, device)
         self.gather = Gather(np.concatenate(paths), nodes, device)
+
+
+class Sum:
+    """Kept in fp32 from the second term on. May modify its inputs in place."""
+
+    value: Tensor
+
+    def add(self, term: Tensor) -> None:
+        self.value = self.value.float().add_(term) if hasattr(self, "value") else term

@@ -121,6 +121,8 @@ class Learner:
         self.apply(settings)
         if not given:
             fit(self, workload)
+        elif device.type == "cuda":
+            log.info("No memory setting is auto, so there is no memory trial.")
         self._has_gradient = False  # the trial's was zero
         if device.type == "cpu":
             reuse_freed_memory()

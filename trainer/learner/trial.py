@@ -6,16 +6,27 @@ and every rank decides by the fullest rank's peak.
 """
 
 import logging
+import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
+from importlib.metadata import version
 from math import ceil
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter, ValidationError
 
+from trainer.config import Config
+from trainer.distributed.job import World
+from trainer.engines import Engine
 from trainer.errors import UserError
-from trainer.learner.losses import cross_entropy
-from trainer.learner.trial_record import TrialRecord, Tried
+from trainer.kernels.layout import Kernels
+from trainer.learner.batch import Batch
+from trainer.learner.losses import Loss, cross_entropy
+from trainer.learner.random_stream import RandomStream
 from trainer.learner.worst_case import largest_batch
 from trainer.model.build import adapt, compute_dtype
 from trainer.model.skeleton import build_skeleton
@@ -24,6 +35,7 @@ from trainer.planner.cluster import Cluster
 from trainer.planner.memory import GIB, MemoryModel, Settings
 from trainer.planner.settings import budget_tiers
 from trainer.planner.workload import Workload
+from trainer.utils.files import digest, recall, remember
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +44,57 @@ Meter = Callable[[Callable[[], object]], int]  # runs an action, and returns the
 FIRST_TOKENS = 1024  # at most, on the lowest rung
 RUNG = 1.02  # from one rung's tokens to the next one's
 CAUTION = 1.5  # a step may grow this many times more than predicted before the device is full
+LIBRARIES = ("torch", "transformers", "fla-core", "deepspeed", "bitsandbytes")
+KEYS = {"precision": True, "adapter": True, "packing": True, "parallel": True, "optim": {"name"}, "objective": {"name"}}
+OUTCOME = TypeAdapter(tuple[Settings, int, int])  # the peak, and the memory that was there
+DRIFT = 0.02  # of that memory; the driver's and NCCL's shares are not the same in every job
+
+
+class Tried(Protocol):
+    """What a trial needs of a learner."""
+
+    config: Config
+    world: World
+    engine: Engine
+    random: RandomStream
+    settings: Settings
+    kernels: Kernels
+    compiled: bool
+
+    def apply(self, settings: Settings) -> None: ...
+
+    def run(self, batch: Batch, loss: Loss, scale: float | None) -> object: ...
+
+
+class TrialRecord:
+    """An outcome in the cache, for a requeued job or a sweep. It is named after all that a peak depends on."""
+
+    def __init__(self, learner: Tried, cluster: Cluster, workload: Workload) -> None:
+        config, self._world, self._memory = learner.config, learner.world, cluster.gpu.memory_bytes
+        cards = cluster.gpu.key, cluster.ranks, cluster.per_node, torch.cuda.get_device_properties().total_memory
+        name = digest(
+            learner.engine.scorer.lm.config.to_json_string(),
+            config.model_dump(include=KEYS),  # type: ignore[arg-type]
+            repr(
+                (learner.settings.engine, learner.kernels, learner.compiled, cards, replace(workload, run_tokens=None))
+            ),
+            {key: value for key, value in sorted(os.environ.items()) if key.endswith(("ALLOC_CONF", "LD_PRELOAD"))},
+            list(map(version, LIBRARIES)),
+            [path.read_text("utf-8") for path in sorted(Path(__file__).parent.parent.rglob("*.py"))],
+        )
+        self._path = config.cache_dir / "trials" / f"{name}.json"
+
+    def read(self) -> tuple[Settings, int] | None:
+        """Collective. The settings and their peak, if rank 0 finds them."""
+        found = None
+        with suppress(ValidationError):
+            settings, peak, memory = OUTCOME.validate_python(recall(self._path))
+            found = (settings, peak) if abs(self._memory / memory - 1) <= DRIFT else None
+        return self._world.gather(found)[0]
+
+    def write(self, settings: Settings, peak: int) -> None:
+        if self._world.rank == 0:
+            remember(self._path, [asdict(settings), peak, self._memory])
 
 
 def fit(learner: Tried, workload: Workload, meter: Meter | None = None, cluster: Cluster | None = None) -> None:

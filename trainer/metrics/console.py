@@ -14,8 +14,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from trainer.metrics.entries import Entry
 from trainer.metrics.findings import Finding
 from trainer.metrics.records import StepRecord
-from trainer.metrics.redaction import redact
-from trainer.utils.text import printable
+from trainer.utils.credentials import redact
+from trainer.utils.terminal import printable
 
 log = logging.getLogger(__name__)
 

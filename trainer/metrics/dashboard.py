@@ -19,9 +19,9 @@ from typing import Any
 from trainer.config import Config
 from trainer.metrics.entries import Entry
 from trainer.metrics.records import RunInfo
-from trainer.metrics.redaction import redact, shareable
+from trainer.utils.credentials import redact, shareable
 from trainer.utils.files import digest, write_atomically
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,12 @@ from functools import cache
 from typing import Any
 
 from trainer.metrics.records import EvalRecord, RankStats, RowLoss, RunInfo, StepRecord
-from trainer.metrics.redaction import redact
 from trainer.metrics.totals import Totals
-from trainer.utils.gpus import gpu_by_name
+from trainer.utils.credentials import redact
+from trainer.utils.gpus import GIB, gpu_by_name
 
 Entry = dict[str, Any]
 
-GIB = 2**30
 PHASES = ("data", "compute", "wait", "optimizer")
 SIZES = {
     "allocated": "max_allocated (GiB)",

@@ -12,8 +12,8 @@ from trainer.config import Config
 from trainer.metrics.entries import peak_flops
 from trainer.metrics.findings import Finding
 from trainer.metrics.records import RunInfo
-from trainer.metrics.redaction import redact
 from trainer.metrics.totals import Saves, Totals
+from trainer.utils.credentials import redact
 from trainer.utils.files import write_atomically
 
 STATE, METRICS, REPORT = "trainer_state.json", "training_metrics.json", "report.html"

@@ -40,13 +40,13 @@ class Tracker:
         # Entries are encoded once, so a copy of the log is a copy of pointers, and writing it is a join.
         self._history: list[str] = list(saved.get("history", []))
         self._step_seconds: list[float] = list(saved.get("step_seconds", []))
-        self._totals = Totals(**copy.deepcopy(saved.get("totals", {})))
+        self.totals = Totals(**copy.deepcopy(saved.get("totals", {})))
         self._watch = Watch(**copy.deepcopy(saved.get("watch", {})))
         self._saves = Saves(**copy.deepcopy(saved.get("saves", {})))
         self._machines = Machines(info.device_bytes)
         if state:
             self._saves = files.latest_saves(config.run_dir, self._saves)
-        self._started = time.monotonic() - self._totals.wall_seconds
+        self._started = time.monotonic() - self.totals.wall_seconds
         self._writer = Writer(config.run_dir)
         self._console: Console | None = None
         self._dashboard: Dashboard | None = None
@@ -54,10 +54,10 @@ class Tracker:
 
     def __enter__(self) -> Self:
         if self._leads:
-            self._console = Console(self._totals.step, self._info.total_steps)
+            self._console = Console(self.totals.step, self._info.total_steps)
             if self._config.wandb.enabled:
                 self._dashboard = Dashboard(self._config, self._info, self._history, self._wandb_id)
-        self._report(slow_kernels(self._info, self._totals.step))
+        self._report(slow_kernels(self._info, self.totals.step))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -69,21 +69,9 @@ class Tracker:
             self._dashboard.close(failed=kind is not None)
 
     @property
-    def best_step(self) -> int | None:
-        return self._totals.best_step
-
-    @property
-    def last_eval_step(self) -> int | None:
-        return self._totals.last_eval_step
-
-    @property
-    def skipped_in_a_row(self) -> int:
-        return self._totals.skipped_in_a_row
-
-    @property
     def should_stop(self) -> bool:
         patience = self._config.eval.patience
-        return patience is not None and self._totals.evals_without_gain >= patience
+        return patience is not None and self.totals.evals_without_gain >= patience
 
     @property
     def last_save_seconds(self) -> float | None:
@@ -91,7 +79,7 @@ class Tracker:
         return saves.resume_seconds[-1] + saves.resume_write_seconds[-1] if saves.resume_seconds else None
 
     def step(self, record: StepRecord) -> None:
-        totals = self._totals
+        totals = self.totals
         totals.add_step(record, entries.phase_seconds(record.ranks))
         if not record.skipped and math.isfinite(record.grad_norm):
             epoch = (record.step - 1) // self._info.steps_per_epoch
@@ -106,7 +94,7 @@ class Tracker:
         self._report(clipping(totals.grad_norm, record.step))
 
     def evaluation(self, record: EvalRecord) -> None:
-        self._totals.add_evaluation(record, self._config.eval.threshold)
+        self.totals.add_evaluation(record, self._config.eval.threshold)
         entry = entries.eval_entry(record, self._info, self._perplexity)
         self._log(entry, record)
         if self._console:
@@ -129,11 +117,11 @@ class Tracker:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, which later calls do not change."""
-        self._totals.wall_seconds = time.monotonic() - self._started
+        self.totals.wall_seconds = time.monotonic() - self._started
         return {
             "history": list(self._history),
             "step_seconds": list(self._step_seconds),
-            "totals": asdict(self._totals),
+            "totals": asdict(self.totals),
             "watch": asdict(self._watch),
             "saves": asdict(self._saves),
             "wandb_id": self._dashboard.id if self._dashboard else self._wandb_id,
@@ -152,12 +140,12 @@ class Tracker:
                 self._console.finding(finding)
 
     def _documents(self) -> files.Documents:
-        config, info, totals = self._config, self._info, self._totals
+        config, info, totals = self._config, self._info, self.totals
         totals.wall_seconds = time.monotonic() - self._started
         # Clipping is judged on the whole run, so an early spell of it can end.
         findings = [finding for finding in self._watch.findings if finding["kind"] != "clipping"]
         findings += clipping(totals.grad_norm, totals.step)
-        best = config.run_dir / f"checkpoint-{self.best_step}"
+        best = config.run_dir / f"checkpoint-{totals.best_step}"
         return files.Documents(
             files.trainer_state(config, info, totals, best if best.is_dir() else None, self.should_stop),
             list(self._history),

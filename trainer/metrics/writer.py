@@ -37,7 +37,7 @@ class Writer:
                 for leftover in self._folder.glob(f".{name}.*.partial"):
                     leftover.unlink(missing_ok=True)
             documents.write(self._folder)
-            from trainer.metrics.report import write_report  # matplotlib is slow to import
+            from trainer.metrics.report.page import write_report  # matplotlib is slow to import
 
             write_report([self._folder], self._folder / REPORT)
 

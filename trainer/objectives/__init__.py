@@ -26,6 +26,7 @@ class Objective(ABC):
     lr: ClassVar[float | None] = None  # the default, in place of the adapter's
 
     def __init__(self, config: "ObjectiveConfig") -> None:
+        assert self.pairs or not self.reference, "Only an objective on pairs can have a reference."
         self.config = config
 
     def weights(self, record: "Record") -> list["NDArray"]:

@@ -74,7 +74,7 @@ class Repo:
     def _where(self) -> dict[str, Any]:
         """The library read HF_HOME when it was imported, which may have been before `configure` set it."""
         home = self.cache_dir / "huggingface"
-        ours = os.environ.get("HF_HOME") == str(home) and "HF_HUB_CACHE" not in os.environ
+        ours = os.environ.get("HF_HOME") == str(home) and not {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"} & {*os.environ}
         return {"repo_id": self.id, "repo_type": self.kind, "cache_dir": home / "hub" if ours else None}
 
     @property

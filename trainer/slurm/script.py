@@ -11,7 +11,7 @@ from trainer.config import Config, load_config
 from trainer.slurm.commands import call
 from trainer.utils.credentials import holds_credential, masked_text
 from trainer.utils.interpreter import module_command
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 CHAIN_VARIABLE = "ESPALIER_CHAINED_JOB"  # this job's place in its chain, from 1; only these scripts set it
 MEMORY_VARIABLE = "ESPALIER_PLANNED_MEMORY"  # for the next job of a chain, which is submitted without planning

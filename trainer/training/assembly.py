@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 from trainer.checkpoint.base_model import BaseModel
 from trainer.config import Config
+from trainer.config.compose import validate
 from trainer.distributed.devices import lacks_bf16
 from trainer.distributed.job import Job, World
+from trainer.errors import UserError
 from trainer.learner.learner import Learner
 from trainer.model.build import open_model
 from trainer.planner import Workload
@@ -17,12 +18,20 @@ from trainer.training.start import Origin, Start
 log = logging.getLogger(__name__)
 
 
-def default_precision(config: Config) -> Literal["bf16", "fp32", "fp8"]:
-    """What a new run computes in."""
-    if "precision" in config.model_fields_set or not lacks_bf16():
-        return config.precision
-    log.info("This CPU has no bf16 instructions, so the default precision is fp32.")
-    return "fp32"
+def default_precision() -> str:
+    return "fp32" if lacks_bf16() else "bf16"
+
+
+def settle_precision(config: Config, unless_given: str) -> None:
+    if "precision" not in config.model_fields_set:
+        try:
+            config.precision = validate(config.model_dump() | {"precision": unless_given}).precision
+        except UserError as error:
+            raise UserError(f"This run's precision is {unless_given}, and {error}") from None
+        if unless_given == "fp32" and lacks_bf16():
+            log.info("This CPU has no bf16 instructions, so the default precision is fp32.")
+    if config.precision != "fp32" and lacks_bf16():
+        log.warning("This CPU has no bf16 instructions, so precision=%s is very slow.", config.precision)
 
 
 class StartedLearner(Learner):

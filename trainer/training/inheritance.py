@@ -36,12 +36,6 @@ def has_begun(config: Config) -> bool:
     return past is not None and past["config"]["train"]["init_from"] == config.train.init_from
 
 
-def own_precision(config: Config) -> str | None:
-    """That of the run in the folder, unless the command gives one."""
-    past = None if "precision" in config.model_fields_set else record_of(config.run_dir)
-    return past["config"]["precision"] if past else None
-
-
 def run_heritage(config: Config, download: bool = True) -> Heritage:
     """A run that has begun keeps what it inherited then, so that it resumes without its source."""
     if (config.train.init_from or _own_export(config)) and (past := _past(config)):
@@ -68,7 +62,9 @@ def with_heritage(config: Config, heritage: Heritage) -> Config:
     """Keys that were given stay. Tokens add up, the inherited ones first, so that their ids do not move."""
     if not heritage:
         return config
-    values = config.model_dump(exclude={"optim": set() if "lr" in config.optim.model_fields_set else {"lr"}})
+    values = config.model_dump(exclude={"optim": {"lr"} - config.optim.model_fields_set})
+    if "precision" not in config.model_fields_set:
+        del values["precision"]
     model, adapter, data = values["model"], values["adapter"], values["data"]
 
     theirs = heritage.get("model", {})

@@ -29,6 +29,7 @@ from trainer.learner.learner import Learner
 from trainer.metrics.files import METRICS, REPORT, STATE
 from trainer.resources.hub import start_folder
 from trainer.resources.run_paths import REFERENCE, checkpoint_path, checkpoint_paths
+from trainer.training.assembly import default_precision, settle_precision
 from trainer.training.inheritance import Heritage
 from trainer.training.reference import is_scored
 from trainer.utils.files import DRAFTS, digest, remove, write_atomically
@@ -51,7 +52,7 @@ class RunFolder:
         self.about: dict[str, Any] = {"start": None, "heritage": heritage or {}}  # what a later job is checked against
 
     def __enter__(self) -> Self:
-        """Take the folder, refuse other settings, and give the config the run's own date and model revision."""
+        """Take the folder, refuse other settings, and give the config the run's date, precision and revision."""
         found: dict[str, Any] = {}
         if self._job.rank == 0:
             with self._writing():
@@ -61,6 +62,7 @@ class RunFolder:
         self._past = past = self._found["past"]
         config = self._config
         config.data.date = config.data.date or self._found["date"]
+        settle_precision(config, self._found["precision"])
         if past:
             self.about["start"] = past["start"]
             if past["base"]["repo"] == config.model.path:
@@ -220,7 +222,8 @@ class RunFolder:
             raise UserError(f"{self.final} exists, and would be overwritten. Move it away, or {self._anew()}")
         date = past["config"]["data"]["date"] if past else datetime.date.today().isoformat()
         found = {"steps": list(paths), "past": past, "adapter": adapter, "finished": finished, "date": date}
-        return found | {"damage": self.final.exists() and damage}
+        precision = past["config"]["precision"] if past else default_precision()
+        return found | {"precision": precision, "damage": self.final.exists() and damage}
 
     def _check_own(self) -> None:
         """config.yaml is the first of these files that a run writes, so it vouches for the others."""

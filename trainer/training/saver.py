@@ -1,20 +1,25 @@
-"""When a run saves, the write behind the training, and which checkpoints stay."""
+"""When to save, which checkpoints stay, and the exports that are made of them."""
 
 import logging
+import math
+import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
+from pathlib import Path
 from typing import Self
 
 from trainer.checkpoint.state import HostSnapshot
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.watchdog import ending_on_stall, exporting
+from trainer.config import Config
 from trainer.errors import UserError
 from trainer.export.write import export
 from trainer.metrics import Tracker
-from trainer.resources.run_paths import checkpoint_paths
+from trainer.resources.run_paths import checkpoint_path, checkpoint_paths
 from trainer.training.run_folder import RunFolder
-from trainer.training.snapshots import Snapshots
 from trainer.utils.files import remove
+from trainer.utils.interpreter import run_aside
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +59,12 @@ class Saver:
             self.wait()
         steps, minutes = self._config.every_steps, self._config.every_minutes
         late = minutes is not None and self._world.gather(time.monotonic() - self._began > 60 * minutes)[0]
-        if late or (steps and step % steps == 0) or step in self._snapshots.steps or step == self._tracker.best_step:
+        if (
+            late
+            or (steps and step % steps == 0)
+            or step in self._snapshots.steps
+            or step == self._tracker.totals.best_step
+        ):
             self.save(step)
 
     def save(self, step: int) -> None:
@@ -66,7 +76,7 @@ class Saver:
         extra = {"step": step, "run": self._folder.about, "tracker": self._tracker.state_dict()}
         self._host_copy.capture(self._folder.checkpoint(step), extra)
         self._step, self._began, self._blocked = step, began, time.monotonic() - began
-        self._writing = self._thread.submit(self._write, self._tracker.best_step)
+        self._writing = self._thread.submit(self._write, self._tracker.totals.best_step)
 
     def wait(self) -> None:
         """Until the last save is complete. This is where a failed write is raised."""
@@ -96,7 +106,7 @@ class Saver:
         self._tracker.exported(time.monotonic() - began)
         self._snapshots.wait()
         self._note_snapshots()
-        self._prune(self._tracker.best_step)
+        self._prune(self._tracker.totals.best_step)
 
     def _write(self, best: int | None) -> float:
         began = time.monotonic()
@@ -118,3 +128,39 @@ class Saver:
         if self._world.rank == 0:
             for step, path in sorted(self._snapshots.made().items()):
                 self._tracker.snapshot(step, path)
+
+
+class Snapshots:
+    """A snapshot is pending while its checkpoint is saved but not yet exported, so a kill only delays it."""
+
+    def __init__(self, config: Config, total_steps: int) -> None:
+        self.steps = {math.ceil(Fraction(str(part)) * total_steps) for part in config.checkpoint.snapshots}
+        self._folder = config.run_dir
+        self._exporter = ThreadPoolExecutor(1, "snapshot")
+        self._started: set[int] = set()
+        self._abandoned = threading.Event()
+
+    def made(self) -> dict[int, Path]:
+        return checkpoint_paths(self._folder, "snapshot")
+
+    def pending(self) -> set[int]:
+        return self.steps & checkpoint_paths(self._folder).keys() - self.made().keys()
+
+    def start_pending(self) -> None:
+        for step in sorted(self.pending() - self._started):
+            self._started.add(step)
+            self._exporter.submit(
+                self._export, *(checkpoint_path(self._folder, step, kind) for kind in ("checkpoint", "snapshot"))
+            )
+
+    def wait(self) -> None:
+        self._exporter.shutdown()
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+        self._exporter.shutdown(cancel_futures=True)
+
+    def _export(self, checkpoint: Path, out: Path) -> None:
+        code = run_aside("export", str(checkpoint.absolute()), str(out.absolute()), abandoned=self._abandoned)
+        if code is not None and not out.exists():
+            log.warning("%s was not written. %s is kept, and `trainer export` can write it.", out, checkpoint)

@@ -9,7 +9,7 @@ import torch
 from trainer.checkpoint.records import EXPORT_RECORD, damaged_export, export_check, open_export
 from trainer.checkpoint.store import Checkpoint, open_checkpoint
 from trainer.config import Config
-from trainer.data.render.masked_defaults import mask_defaults
+from trainer.data.render.jinja import mask_defaults
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import UserError
 from trainer.export.files import BASE_CONFIG, read_serving

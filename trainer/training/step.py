@@ -1,5 +1,6 @@
 """A learner joined to its data: one step or one evaluation in, one record out."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -7,12 +8,13 @@ from dataclasses import asdict
 
 import torch
 
+from trainer.config.schema import OptimConfig
 from trainer.data import Corpus, Steps
 from trainer.data.steps import eval_batches
 from trainer.learner.learner import Learner, Output
-from trainer.metrics import EvalRecord, MemoryMeter, RankStats, RowLoss, RunInfo, StepRecord
+from trainer.metrics import EvalRecord, RankStats, RowLoss, RunInfo, StepRecord
 from trainer.planner import Workload
-from trainer.training.schedule import learning_rate
+from trainer.training.meters import MemoryMeter
 from trainer.training.task import StepSource, Task
 
 SAMPLED_STEPS = 16  # the first so many steps show how much the samples share
@@ -121,3 +123,17 @@ def _work_done(learner: Learner, output: Output) -> tuple[int, float]:
     """This rank's computed tokens and FLOPs, fillers aside."""
     forests = [micro.forest for micro in output.batch.micro_batches if len(micro.index)]
     return sum(len(forest.tokens) for forest in forests), sum(map(learner.flops.of, forests))
+
+
+def learning_rate(optim: OptimConfig, step: int, total: int) -> float:
+    """Of `step`, counted from 1. As in Transformers, with a warm-up the first step's is 0."""
+    done = step - 1
+    if done < optim.warmup_steps:
+        return optim.lr * done / optim.warmup_steps
+    if optim.schedule == "constant":
+        return optim.lr
+    decay_from = optim.warmup_steps
+    if optim.schedule == "wsd":
+        decay_from = max(decay_from, total - math.ceil(optim.decay_fraction * total))
+    progress = max(done - decay_from, 0) / max(total - decay_from, 1)
+    return optim.lr * ((1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress)

@@ -1,4 +1,4 @@
-"""Finds credentials in settings and text. What is stored must stay usable, so these rules mask nothing else."""
+"""What is stored must stay usable, so `masked` hides nothing else; `redact` is for what is shared."""
 
 import os
 import re
@@ -24,6 +24,7 @@ _PATTERNS = [
     r"(\bsk-)(?=\S*\d)[\w-]{20,}",
 ]
 _SHORTEST_VARIABLE = 16  # a shorter password may be an ordinary word
+MASK = "***"
 
 
 def masked(value: Any) -> Any:
@@ -60,3 +61,20 @@ def holds_credential(assignment: str) -> bool:
 @cache
 def is_secret(name: str) -> bool:
     return bool(re.search(rf"{_NAME}$|^(?i:token|auth)$", name))
+
+
+def redact(value: Any) -> Any:
+    """A copy of a JSON-like value. Nothing reads it back, so whatever might be a credential is masked too."""
+    return masking(value, _redact_text, MASK)
+
+
+def shareable(config: dict[str, Any]) -> dict[str, Any]:
+    """A config without its `slurm` section, whose shell lines can hold anything."""
+    return redact({section: values for section, values in config.items() if section != "slurm"})
+
+
+def _redact_text(text: str) -> str:
+    for name in os.environ:
+        if (is_secret(name) or name.endswith("_KEY")) and len(os.environ[name]) >= 8:
+            text = text.replace(os.environ[name], MASK)
+    return re.sub(r"(://[^?\s]+\?)\S+", rf"\1{MASK}", masked_text(text).replace(MASKED, MASK))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 PCIE4, PCIE5 = 32e9, 64e9  # bytes/s in one direction, over 16 lanes
 
 

@@ -1,4 +1,4 @@
-"""Passes a command's log lines, warnings and errors through `for_terminal`, those of libraries too."""
+"""Users' text on a terminal: a command's output, and its log lines, warnings and errors, those of libraries too."""
 
 import argparse
 import logging
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NoReturn, Self
 
 from trainer.errors import UserError
-from trainer.utils.text import for_terminal
+from trainer.utils.credentials import masked_text
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,3 +42,18 @@ def reporting(level: int, log_format: str = "%(message)s") -> Iterator[None]:
         yield
     except UserError as error:
         sys.exit(for_terminal(f"error: {error}"))
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that none acts on the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def for_terminal(message: str) -> str:
+    """A message of any number of lines, printable and with its credentials masked."""
+    return "\n".join(map(printable, masked_text(message).split("\n")))
+
+
+def show(*lines: str) -> None:
+    """A command's output, where it is not JSON."""
+    print(for_terminal("\n".join(lines)), flush=True)

@@ -16,7 +16,7 @@ from trainer.data.read.files import FORMATS, file_format, read_rows
 from trainer.errors import UserError, suggest
 from trainer.resources.hub import Repo, find_repo
 from trainer.utils.files import digest, recall, write_file, write_note
-from trainer.utils.text import printable
+from trainer.utils.terminal import printable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

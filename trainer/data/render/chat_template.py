@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer.data.chat import BadRow, Chat, Message
-from trainer.data.render.jinja import Json, Template, with_defaults
-from trainer.data.render.masked_defaults import check_unmasked, mask_defaults
+from trainer.data.render.jinja import Json, Template, check_unmasked, mask_defaults, with_defaults
 from trainer.data.render.options import RenderOptions, thinking_mode
 from trainer.data.render.probes import MARKER, TOOL, Prober, marked_calls, marker, shared
 from trainer.data.render.replies import Prompt, Replies

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trainer.kernels.cpu.tiling import Block, Group, Tiling
 from trainer.kernels.layout import Layout
-from trainer.kernels.summing import Sum
+from trainer.kernels.rows import Sum
 from trainer.kernels.varlen import Grads, Varlen
 
 GUESS_BITS = 18  # weights that sum to within so many powers of two of 1 were not rounded too coarsely

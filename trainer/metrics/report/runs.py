@@ -15,7 +15,7 @@ from trainer.errors import UserError
 from trainer.metrics.entries import SPEED, Entry
 from trainer.metrics.files import METRICS, STATE
 from trainer.metrics.findings import Machines, Watch, clipping
-from trainer.metrics.redaction import redact, shareable
+from trainer.utils.credentials import redact, shareable
 
 OLDER_NAMES = {
     "memory/max_mem_allocated(gib)": "memory/max_allocated (GiB)",

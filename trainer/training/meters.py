@@ -6,14 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
+import torch
+from torch.profiler import ProfilerActivity, profile
 
 from trainer.config import Config
-
-if TYPE_CHECKING:
-    import torch
 
 log = logging.getLogger(__name__)
 
@@ -21,25 +20,19 @@ log = logging.getLogger(__name__)
 class MemoryMeter:
     """Peak sizes between one reading and the next. It reads counters only, so the device never waits."""
 
-    def __init__(self, device: "torch.device | str") -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device
         self.read()
 
     def read(self) -> dict[str, Any]:
         """The four size fields of `RankStats`."""
         sizes = {"host_rss": _host_peak(), "allocated": None, "active": None, "reserved": None}
-        if _is_cuda(self._device):
-            import torch
-
+        if self._device.type == "cuda":
             stats = torch.cuda.memory_stats_as_nested_dict(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
             for name in ("allocated", "active", "reserved"):
                 sizes[name] = stats[f"{name}_bytes"]["all"]["peak"] if stats else 0
         return sizes
-
-
-def _is_cuda(device: "torch.device | str") -> bool:
-    return str(device).startswith("cuda")
 
 
 def _host_peak() -> int:
@@ -52,15 +45,13 @@ def _host_peak() -> int:
 
 
 @contextlib.contextmanager
-def profiled(config: Config, step: int, device: "torch.device | str") -> Iterator[None]:
+def profiled(config: Config, step: int, device: torch.device) -> Iterator[None]:
     """Writes this rank's trace of the enclosed work if `step` is in `profile.steps`."""
     rank = int(os.environ.get("RANK", "0"))
     if step not in config.profile.steps or rank not in config.profile.ranks:
         yield
         return
-    from torch.profiler import ProfilerActivity, profile
-
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if _is_cuda(device) else [])]
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     with profile(activities=activities, acc_events=True) as profiler:
         yield
     path = config.run_dir / "profile" / f"step-{step}-rank{rank}.json.gz"
