@@ -27,8 +27,9 @@ from trainer.model.build import build_scorer, compute_dtype
 from trainer.planner import Settings, Workload
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
-from trainer.planner.memory import GIB, MemoryModel
+from trainer.planner.memory import MemoryModel
 from trainer.planner.report import plan
+from trainer.utils.gpus import GIB
 
 # name -> (shape, overrides)
 CASES = {

@@ -32,10 +32,11 @@ from trainer.model.build import adapt, compute_dtype
 from trainer.model.skeleton import build_skeleton
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
-from trainer.planner.memory import GIB, MemoryModel, Settings
+from trainer.planner.memory import MemoryModel, Settings
 from trainer.planner.settings import budget_tiers
 from trainer.planner.workload import Workload
 from trainer.utils.files import digest, recall, remember
+from trainer.utils.gpus import GIB
 
 log = logging.getLogger(__name__)
 
@@ -100,8 +101,7 @@ class TrialRecord:
 def fit(learner: Tried, workload: Workload, meter: Meter | None = None, cluster: Cluster | None = None) -> None:
     """Collective. Weights, gradients and random state stay as they were. On a CPU, only runs with a `meter`."""
     config, world = learner.config, learner.world
-    gpus = [world.device] if world.device.type == "cuda" else []
-    if not (meter or gpus) or not workload.trains:
+    if not (meter or world.device.type == "cuda") or not workload.trains:
         return
     planned = learner.settings
     with torch.random.fork_rng([]), learner.random.rewinding():

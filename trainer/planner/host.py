@@ -7,8 +7,9 @@ from torch import nn
 
 from trainer.config import Config
 from trainer.planner.cluster import Cluster
-from trainer.planner.memory import GIB, MemoryModel, Settings
+from trainer.planner.memory import MemoryModel, Settings
 from trainer.planner.workload import Workload
+from trainer.utils.gpus import GIB
 
 # Allowed for the interpreter, PyTorch, the GPU libraries and the compiler. A CPU's rank loads far less.
 PROCESS = {"cuda": 8 * GIB, "cpu": GIB}

@@ -14,8 +14,6 @@ from trainer.planner.trace import Moment, Trace
 from trainer.planner.workload import Workload
 from trainer.planner.workspace import Load, attention_bytes, delta_bytes, nf4_bytes
 
-GIB = 2**30
-
 
 @dataclass(frozen=True)
 class Settings:

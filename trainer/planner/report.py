@@ -18,11 +18,11 @@ from trainer.model.skeleton import build_skeleton, read_text_config
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
 from trainer.planner.host import HostMemory, Parameter, checkpoint_bytes, host_memory, parameters_of
-from trainer.planner.memory import GIB, Memory, MemoryModel, Settings
+from trainer.planner.memory import Memory, MemoryModel, Settings
 from trainer.planner.settings import choose
 from trainer.planner.timing import rank_work, step_seconds, step_tokens
 from trainer.planner.workload import Workload
-from trainer.utils.gpus import GPUS
+from trainer.utils.gpus import GIB, GPUS
 
 MOST_GPUS = 512
 SHORTER = 256  # a suggested data.max_length is a multiple of this

@@ -13,9 +13,10 @@ from trainer.model.build import compute_dtype
 from trainer.model.scorer import Scorer
 from trainer.planner.anatomy import Anatomy
 from trainer.planner.cluster import Cluster
-from trainer.planner.memory import GIB, MemoryModel, Settings
+from trainer.planner.memory import MemoryModel, Settings
 from trainer.planner.timing import step_seconds, step_tokens
 from trainer.planner.workload import Workload
+from trainer.utils.gpus import GIB
 
 log = logging.getLogger(__name__)
 

@@ -59,12 +59,7 @@ class Saver:
             self.wait()
         steps, minutes = self._config.every_steps, self._config.every_minutes
         late = minutes is not None and self._world.gather(time.monotonic() - self._began > 60 * minutes)[0]
-        if (
-            late
-            or (steps and step % steps == 0)
-            or step in self._snapshots.steps
-            or step == self._tracker.totals.best_step
-        ):
+        if late or (steps and step % steps == 0) or step in {*self._snapshots.steps, self._tracker.totals.best_step}:
             self.save(step)
 
     def save(self, step: int) -> None:
