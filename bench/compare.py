@@ -34,7 +34,6 @@ def setup(venv: Path) -> None:
     install = [str(venv / "bin/python"), "-m", "pip", "install"]
     subprocess.run([sys.executable, "-m", "venv", str(venv)], check=True)
     subprocess.run([*install, f"torch=={version('torch').split('+')[0]}", "triton"], check=True)
-    # It declares Python 3.12, and runs on 3.11 too.
     pinned = ROOT / "bench/peers/axolotl.txt"
     subprocess.run([*install, "--no-deps", "--ignore-requires-python", "-r", str(pinned)], check=True)
 

@@ -1,6 +1,7 @@
 # From the repository root: docker build -f docker/Dockerfile -t espalier .
-# The toolkit matches the CUDA release of torch's wheel. It stays in the image: DeepSpeed and Triton compile at run time.
-FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
+# The toolkit has the major version of torch's CUDA. It stays in the image: DeepSpeed and Triton compile at run time.
+# This Ubuntu's Python is 3.14.
+FROM nvidia/cuda:13.3.1-devel-ubuntu26.04
 
 # Ubuntu drops superseded package versions, so pins on these would soon stop resolving.
 # hadolint ignore=DL3008
@@ -22,7 +23,7 @@ COPY trainer trainer
 COPY launch launch
 RUN pip install --no-cache-dir --constraint constraints.txt ".[flash]" \
     && rm -rf build trainer ./*.egg-info \
-    && python -c "import torch, flash_attn.cute; assert torch.version.cuda == '13.0', torch.version.cuda"
+    && python -c "import torch, flash_attn.cute; assert torch.version.cuda == '13.2', torch.version.cuda"
 
 # Apptainer and Pyxis mount the user's home folder, whose packages must not replace the pinned ones.
 ENV PYTHONNOUSERSITE=1

@@ -52,7 +52,7 @@ class Job:
     random: bool = False  # `model` holds only a config, and the weights are drawn on the device
 
     @classmethod
-    def read(cls, path: str) -> "Job":
+    def read(cls, path: str) -> Job:
         fields = json.loads(Path(path).read_bytes())
         return cls(**fields | {"options": Options(**fields["options"])})
 

@@ -22,7 +22,8 @@ def output(*arguments, env):
 
 
 def install_line(build):
-    return f"\n  pip install torch=={RELEASE}+{build} --index-url https://download.pytorch.org/whl/{build}\n"
+    release = "2.14.1" if build == "cu126" else RELEASE  # later releases have no CUDA 12 build
+    return f"\n  pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}\n"
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_a_cpu_build_is_refused():
     as_cpu_build = "import torch; torch.backends.cuda.is_built = lambda: False"
     own_torch = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     code, text = output("-c", f"{as_cpu_build}; {CHOOSE}", env=environment() | own_torch)
-    assert code and "built for the CPU only" in text and install_line("cu130") in text
+    assert code and "built for the CPU only" in text and install_line("cu132") in text
 
 
 def test_a_card_that_the_build_has_no_kernels_for_is_refused():

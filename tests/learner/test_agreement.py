@@ -117,7 +117,9 @@ def _try_all(model, folder):
     learner.forward(changed(rank, tokens=lambda x: x.tolist(), weights=lambda x: torch.ones(len(x), dtype=torch.int8)))
     learner.forward(DATA, lambda *given: total(*given) * (1 + 1e-6 * rank))
     shuffled(learner, 0)
-    told["unchanged"] = all(map(torch.equal, plain.weights(learner).values(), plain.weights(twin).values()))
+    told["unchanged"] = all(
+        map(torch.equal, plain.weights(learner).values(), plain.weights(twin).values(), strict=True)
+    )
     (folder / f"rank{rank}.json").write_text(json.dumps(told))
 
 

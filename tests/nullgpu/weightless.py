@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,14 +19,13 @@ from trainer.model.build import build_scorer
 from trainer.planner import Workload
 from trainer.resources.environment import configure
 
-T = TypeVar("T")
 RANKS_PER_NODE = 8
 
 
 class Alone(World):
     """The other ranks always say what this one says."""
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return [value] * self.size
 
     gather_on_first = gather

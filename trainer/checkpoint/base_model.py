@@ -32,7 +32,7 @@ class BaseModel:
             raise damaged_export(folder, f"{odd[0]} does not match its checksum")
         return cls(digest(parts), str(folder), repo.id if repo else None, repo.commit() if repo else None, parts)
 
-    def changes_in(self, other: "BaseModel") -> str | None:
+    def changes_in(self, other: BaseModel) -> str | None:
         """How `other`, a model that is on the disk now, differs from this recorded one. None if it does not."""
         assert other.parts is not None
         return self._changes(Path(other.folder), other.parts)

@@ -140,7 +140,7 @@ def sample_tensors(path: Path) -> list[tuple[str, str, list[int], str]]:
 def _settings(path: Path) -> str:
     try:
         settings = json.loads(path.read_bytes()).items()
-    except (ValueError, AttributeError):
+    except ValueError, AttributeError:
         raise ValueError(f"{path.name} is not a JSON object") from None
     return json.dumps({key: value for key, value in settings if key not in PROVENANCE}, sort_keys=True)
 

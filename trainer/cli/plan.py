@@ -56,7 +56,7 @@ def _is_quick(config: Config, folder: Path) -> bool:
     return sum(file.stat().st_size for file in files) <= QUICK_BYTES
 
 
-def _read_data(config: Config) -> "Workload":
+def _read_data(config: Config) -> Workload:
     from trainer.data import Steps, load_corpus
     from trainer.training.step import workload
 

@@ -21,7 +21,7 @@ SHUTDOWN_SECONDS = 3600  # torchrun kills its workers this long after a signal; 
 
 def run_on_ranks(command: str, argv: list[str]) -> None:
     """The command's module loads PyTorch, so it is imported last. Its `run` may return an exit code."""
-    argv = list(map(_spelled_out, argv, ["", *argv])) if command == "eval" else argv
+    argv = list(map(_spelled_out, argv, ["", *argv], strict=False)) if command == "eval" else argv
     config = _read_config(command, argv)
     with StopRequests(config) as stops:
         configure(config)

@@ -60,7 +60,7 @@ class TokenCache:
         return Store(folder, names)
 
     @functools.cached_property
-    def _builder(self) -> "Builder":
+    def _builder(self) -> Builder:
         from trainer.data.build import Builder
 
         data, overrides = self.config.data, self.config.model.overrides

@@ -53,7 +53,7 @@ class Split(Sequence[Record]):
         """One field of `store.RECORD` for every record: [records]."""
         return np.concatenate([np.empty(0, RECORD[name]), *(part.column(name) for part in self.parts)])
 
-    def hold_out(self, fraction: float) -> tuple["Split", "Split"]:
+    def hold_out(self, fraction: float) -> tuple[Split, Split]:
         """The records that stay, and those held out: whole prompts, in the order of their hashes.
 
         No seed has a say, so that runs on the same data are evaluated on the same records.

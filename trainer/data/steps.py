@@ -52,7 +52,7 @@ class Steps:
             return order[self._permutation(len(order), epoch)], cuts
         # A record that a weight repeats is in another group each time.
         groups = _number(self._groups[order] + repeats * len(self._groups))
-        groups = self._permutation(groups.max() + 1, epoch)[groups]
+        groups = self._permutation(int(groups.max()) + 1, epoch)[groups]
         by_group = np.argsort(groups, kind="stable")
         order, groups = order[by_group], groups[by_group]
         # Each cut moves back to the start of its group. A group that overfills a step counts as several.
@@ -78,7 +78,7 @@ class Steps:
         if self._groups is None:
             return self._permutation(size, number, source + 1)
         groups = _number(self._groups[first : first + size])
-        return np.argsort(self._permutation(groups.max() + 1, number, source + 1)[groups], kind="stable")
+        return self._permutation(int(groups.max()) + 1, number, source + 1)[groups].argsort(stable=True)
 
     def _permutation(self, size: int, number: int, stream: int = 0) -> Indices:
         if not self._shuffle:

@@ -9,17 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, TypeVar
+from typing import Any
 
 from trainer.errors import UserError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _work: Callable[[Any], Any]  # set in each worker
 
 
-def map_on_cores(work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
+def map_on_cores[Item, Result](work: Callable[[Item], Result], items: Iterator[Item]) -> Iterator[Result]:
     first = list(itertools.islice(items, len(os.sched_getaffinity(0))))
     if len(first) < 2:
         yield from map(work, itertools.chain(first, items))

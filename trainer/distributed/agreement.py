@@ -30,7 +30,7 @@ class Rounded:
     projection: float  # onto one fixed random direction
 
     @classmethod
-    def of(cls, values: Tensor) -> "Rounded":
+    def of(cls, values: Tensor) -> Rounded:
         values = values.detach().cpu().double().flatten().nan_to_num(1e30, 1e30, -1e30)
         direction = torch.rand(len(values), generator=torch.Generator().manual_seed(0), dtype=torch.float64) - 0.5
         return cls(float(values.norm()), float(values @ direction))

@@ -12,8 +12,8 @@ import torch
 from trainer.errors import UserError
 
 DEVICE_FILES = Path("/dev")
-# A CUDA major version -> PyTorch's wheels for it, and the oldest driver that runs them.
-BUILDS = {12: ("cu126", 525), 13: ("cu130", 580)}
+# A CUDA major version -> PyTorch's wheel for it, and the oldest driver that runs that. 2.14 is the last with CUDA 12.
+BUILDS = {12: ("2.14.1+cu126", 525), 13: ("2.16.0+cu132", 580)}
 BLACKWELL = 10  # the first compute capability that the cu126 wheels have no kernels for
 ON_THE_CPU = 'To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".'
 
@@ -103,8 +103,8 @@ def _remedy(driver: int) -> str:
 
 def _install_line(major: int) -> str:
     # With the build's name in the version, pip replaces another build of the same release.
-    release, build = torch.__version__.partition("+")[0], BUILDS[major][0]
-    return f"\n  pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}"
+    wheel = BUILDS[major][0]
+    return f"\n  pip install torch=={wheel} --index-url https://download.pytorch.org/whl/{wheel.partition('+')[2]}"
 
 
 def _check_kernels(index: int) -> None:

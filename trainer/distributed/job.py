@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,6 @@ from trainer.distributed.stopping import STOPPED_EXIT_CODE, StopRequests
 from trainer.errors import UserError
 from trainer.utils.terminal import for_terminal
 
-T = TypeVar("T")
 POLL_SECONDS = 0.2
 LEAVING_SECONDS = 3.0  # how long a rank that ends the job waits for the others to hear of it
 
@@ -58,14 +57,14 @@ class World:
         """The ranks that take different micro-batches, and whose gradients are summed."""
         return Axis(self.rank, self.size)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.control)
         return values
 
-    def gather_on_first(self, value: T) -> list[T]:
+    def gather_on_first[T](self, value: T) -> list[T]:
         """For large values: every rank's on rank 0, and none on the others."""
         values = [] if self.rank else [value] * self.size
         if self.size > 1:
@@ -130,14 +129,14 @@ class Job:
         while self.store.add(name, 0) < self.size:
             time.sleep(POLL_SECONDS / 4)
 
-    def share(self, name: str, value: T) -> T:
+    def share[T](self, name: str, value: T) -> T:
         """Rank 0's JSON value, on every rank."""
         if self.rank == 0:
             self.store.set(f"{name}/value", json.dumps(value))
         self.meet(name)
         return json.loads(self.store.get(f"{name}/value"))
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's JSON value, on every rank."""
         self._gathers += 1
         keys = [f"gather/{self._gathers}/{rank}" for rank in range(self.size)]

@@ -17,7 +17,7 @@ ECHO_SECONDS = 1.0  # one Ctrl-C can reach a rank twice: from the terminal, and 
 class StopRequests:
     """Turns signals into a request that the loop reads between steps. Each rank sees only its own."""
 
-    def __init__(self, config: "Config") -> None:
+    def __init__(self, config: Config) -> None:
         self._margin = config.slurm.margin_seconds
         self._deadline = float(os.environ.get("SLURM_JOB_END_TIME", "inf"))
         self._pid = os.getpid()

@@ -26,11 +26,11 @@ class KeyLayout(NamedTuple):
     head: str
 
     @classmethod
-    def of(cls, model: Any) -> "KeyLayout":
+    def of(cls, model: Any) -> KeyLayout:
         names = {module: name for name, module in model.named_modules()}
         return cls(names[model.get_input_embeddings()], names[model.get_output_embeddings()])
 
-    def rename(self, module: str, own: "KeyLayout") -> str:
+    def rename(self, module: str, own: KeyLayout) -> str:
         """This class's name for a module of the text decoder, whose layout is `own`."""
         if module == own.head:
             return self.head

@@ -5,15 +5,13 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.kernels.rows import Bounds, Gather, Ints, Runs, upload
-
-T = TypeVar("T")
 
 # Forking from the recurrent state costs a round of kernel launches; replaying fewer rows than this is cheaper.
 FORK_ROWS = {"cuda": 4096, "cpu": 256}
@@ -49,7 +47,7 @@ class Recurrence:
 class Layout:
     """Compiled code sees a layout only as `handle`, so its graph does not depend on the forest's shape."""
 
-    _live: ClassVar["weakref.WeakValueDictionary[int, Layout]"] = weakref.WeakValueDictionary()
+    _live: ClassVar[weakref.WeakValueDictionary[int, Layout]] = weakref.WeakValueDictionary()
     _ids = itertools.count()
 
     def __init__(self, parents: Ints, device: torch.device, kernels: Kernels) -> None:
@@ -62,7 +60,7 @@ class Layout:
         self.handle = torch.tensor(number, device="cpu")
 
     @classmethod
-    def of(cls, handle: Tensor) -> "Layout":
+    def of(cls, handle: Tensor) -> Layout:
         return cls._live[int(handle)]
 
     @cached_property
@@ -83,7 +81,7 @@ class Layout:
     def _branches(self) -> list[Ints]:
         return self._paths(self._starts)
 
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+    def remember[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """Work something out once for all layers."""
         if key not in self._remembered:
             self._remembered[key] = make()

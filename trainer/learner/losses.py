@@ -19,12 +19,12 @@ class Targets:
     group: Tensor  # which sum it belongs to
     groups: int
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Targets":
+    def map(self, change: Callable[[Tensor], Tensor]) -> Targets:
         columns = self.weights, self.advantages, self.logprobs, self.group
         weights, advantages, logprobs, group = map(change, columns)
         return Targets(weights, advantages, logprobs, group, self.groups)
 
-    def select(self, index: Tensor) -> "Targets":
+    def select(self, index: Tensor) -> Targets:
         return self.map(lambda column: column[index])
 
     def sums(self, values: Tensor) -> Tensor:

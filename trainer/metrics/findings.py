@@ -214,7 +214,7 @@ class _Floors:
         self._block = []
         latest = self._floors[1:][-6:]  # the first block is warm-up
         if len(self._floors) == 16:
-            self._floors = list(map(min, self._floors[::2], self._floors[1::2]))
+            self._floors = list(map(min, self._floors[::2], self._floors[1::2], strict=True))
             self._length *= 2
         rising = len(latest) == 6 and all(before < after for before, after in pairwise(latest))
         return (latest[0], latest[-1]) if rising else None

@@ -52,7 +52,7 @@ class TensorFiles:
             self.paths |= dict.fromkeys(shapes, path)
 
     @classmethod
-    def of_model(cls, folder: Path) -> "TensorFiles":
+    def of_model(cls, folder: Path) -> TensorFiles:
         return cls([folder / name for name in weight_files(folder)])
 
     def tensor(self, key: str) -> Tensor:

@@ -25,21 +25,21 @@ class Objective(ABC):
     perplexity: ClassVar[bool] = False  # the loss is a mean negative log-probability
     lr: ClassVar[float | None] = None  # the default, in place of the adapter's
 
-    def __init__(self, config: "ObjectiveConfig") -> None:
+    def __init__(self, config: ObjectiveConfig) -> None:
         assert self.pairs or not self.reference, "Only an objective on pairs can have a reference."
         self.config = config
 
-    def weights(self, record: "Record") -> list["NDArray"]:
+    def weights(self, record: Record) -> list[NDArray]:
         """For each sample, [length]. A token of weight 0 is not scored."""
         return [sample.trained for sample in record.samples]
 
-    def count(self, record: "Record") -> int:
+    def count(self, record: Record) -> int:
         return sum(int(sample.trained.sum()) for sample in record.samples)
 
     @abstractmethod
-    def loss(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def loss(self, logprobs: Tensor, targets: Targets) -> Tensor:
         """[targets] -> [records]"""
 
-    def metrics(self, output: "Output") -> dict[str, float]:
+    def metrics(self, output: Output) -> dict[str, float]:
         """Sums, which are divided by the loss's denominator."""
         return {}

@@ -11,5 +11,5 @@ if TYPE_CHECKING:
 class Sft(Objective):
     additive = perplexity = True
 
-    def loss(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def loss(self, logprobs: Tensor, targets: Targets) -> Tensor:
         return -targets.sums(logprobs)

@@ -53,7 +53,7 @@ class _Step:
     def __init__(self, groups: Sequence[Group], cost: Cost, share: bool) -> None:
         self.cost = cost
         self.order = np.array(prefix_order([group[0] for group in groups]))
-        ordered = [groups[i] for i in self.order]
+        ordered = [groups[i] for i in self.order.tolist()]
 
         def shared(a: Example, b: Example) -> int:
             return common_prefix(a.tokens, b.tokens) if share else 0
@@ -222,7 +222,7 @@ class Packer:
         share, total = self.mode == "tree", sum(len(example.tokens) for example in examples)
         if share and total <= self.tokens:
             _, repeats = count_prefixes(example.tokens for example in examples)
-            share = repeats.sum() >= self.least_saving * total
+            share = int(repeats.sum()) >= self.least_saving * total
         return build_forest(examples, share)
 
     def fits(self, group: Group) -> bool:

@@ -35,7 +35,7 @@ class Forest:
     labels: Ints
     slots: Ints
 
-    def rounded(self, multiple: int) -> "Forest":
+    def rounded(self, multiple: int) -> Forest:
         """With one more tree, which has no target, so that the number of nodes is a multiple.
 
         It repeats a token that is in use, since an unused one's embedding may be NaN.

@@ -22,7 +22,7 @@ class Weights:
     trained: int = 0  # elements
 
     @classmethod
-    def of(cls, parameters: Iterable[Tensor]) -> "Weights":
+    def of(cls, parameters: Iterable[Tensor]) -> Weights:
         each = list(parameters)
         return cls(sum(p.nbytes for p in each if not p.requires_grad), sum(p.numel() for p in each if p.requires_grad))
 

@@ -32,7 +32,7 @@ class Cluster:
     per_node: int
 
     @classmethod
-    def planned(cls, plan: PlanConfig) -> "Cluster":
+    def planned(cls, plan: PlanConfig) -> Cluster:
         per_node = min(plan.gpus, plan.gpus_per_node)
         if plan.gpu == "cpu":
             gpu = replace(CPU, memory_bytes=(size_in_bytes(plan.host_memory or "") or _host_total()) // per_node)
@@ -41,7 +41,7 @@ class Cluster:
         return cls(gpu, plan.gpus, per_node)
 
     @classmethod
-    def at_hand(cls, world: World) -> "Cluster":
+    def at_hand(cls, world: World) -> Cluster:
         """Collective. Every rank gets the view of the one with the least memory."""
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
         if world.device.type == "cpu":  # the total, so that a resumed run chooses as the first one did

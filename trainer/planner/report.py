@@ -178,6 +178,6 @@ class _Remedies:
         workload = replace(self.workload, longest=change.get("data.max_length", self.workload.longest))
         try:
             job = self.planner.fit(self._changed(change), workload)
-        except (ValidationError, UserError):  # a combination that cannot work
+        except ValidationError, UserError:  # a combination that cannot work
             return None
         return job if job.fits_device and job.fits_host else None

@@ -25,12 +25,12 @@ class Size(NamedTuple):
     pair: float = 0
 
     @classmethod
-    def of(cls, sizes: Iterable[int]) -> "Size":
+    def of(cls, sizes: Iterable[int]) -> Size:
         """Of tensors in a traced pass, from their bytes."""
         return cls.total(cls(fixed=n) if n % TOKENS else cls(token=n // TOKENS) for n in sizes)
 
     @classmethod
-    def total(cls, sizes: Iterable["Size"]) -> "Size":
+    def total(cls, sizes: Iterable[Size]) -> Size:
         return cls(*map(sum, zip(*sizes, strict=True)))
 
     def at(self, tokens: int) -> float:

@@ -35,11 +35,11 @@ class Workload:
         """Tokens that are computed twice where a tree is split, on average."""
         return self.shared * self.sample_tokens
 
-    def cut(self, tokens: int) -> "Workload":
+    def cut(self, tokens: int) -> Workload:
         """Without the samples that are longer."""
         return replace(self, longest=min(self.longest, tokens))
 
-    def with_sharing(self, steps: Iterable[Sequence[NDArray[np.int32]]]) -> "Workload":
+    def with_sharing(self, steps: Iterable[Sequence[NDArray[np.int32]]]) -> Workload:
         """Measure the sharing in some steps, each given as its samples' tokens."""
         tokens, repeated, worst = 0, 0, 1.0
         for samples in steps:
@@ -55,4 +55,5 @@ def _most_rows_per_token(lengths: NDArray[np.int64], repeats: NDArray[np.int64])
     rows, distinct = lengths.cumsum(), (lengths - repeats).cumsum()
     before = distinct - lengths
     last = np.maximum(distinct.searchsorted(before + WINDOW), np.arange(len(lengths))).clip(max=len(lengths) - 1)
-    return float(((rows[last] - rows + lengths) / np.maximum(distinct[last] - before, min(WINDOW, distinct[-1]))).max())
+    stretches = (distinct[last] - before).clip(min=min(WINDOW, int(distinct[-1])))
+    return float(((rows[last] - rows + lengths) / stretches).max())

@@ -132,7 +132,7 @@ class Repo:
             yield
         except errors.GatedRepoError:
             raise UserError(f"The {name} is gated. Accept its terms, then run `hf auth login`.") from None
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        except errors.RepositoryNotFoundError, errors.RevisionNotFoundError:
             raise UserError(
                 f"The {name} is neither a local path nor on the hub. "
                 "Check the name; for a private one, run `hf auth login`."
@@ -320,7 +320,7 @@ def weight_files(folder: Path) -> list[str]:
         return [name]
     try:
         return sorted({os.fspath(each) for each in json.loads((folder / name).read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except OSError, ValueError, KeyError, TypeError, AttributeError:
         raise UserError(f"{folder / name} is damaged. Copy or download the model again.") from None
 
 

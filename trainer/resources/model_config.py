@@ -23,7 +23,7 @@ def rejected_as(what: str) -> Iterator[None]:
     """Transformers rejects bad values with any kind of exception, from wherever it first uses them."""
     try:
         yield
-    except (UserError, MemoryError):
+    except UserError, MemoryError:
         raise
     except Exception as error:
         reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".")

@@ -45,7 +45,7 @@ class Status:
     timed_out: bool
 
     @classmethod
-    def of(cls, job: str) -> "Status":
+    def of(cls, job: str) -> Status:
         state, reason, restarts, chosen, end = job_fields(
             job, "State", "Reason", "RestartCnt", "PreemptTime", "EndTime"
         )

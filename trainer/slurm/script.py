@@ -28,7 +28,7 @@ class Request:
     planned_memory: str | None = None
 
     @classmethod
-    def load(cls, overrides: Sequence[str], config_dir: str | None) -> "Request":
+    def load(cls, overrides: Sequence[str], config_dir: str | None) -> Request:
         if config_dir := config_dir or os.environ.get("ESPALIER_CONFIG_DIR"):
             config_dir = str(Path(config_dir).expanduser().absolute())
         return cls(list(overrides), config_dir, load_config(overrides, config_dir))

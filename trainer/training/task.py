@@ -46,8 +46,8 @@ class Task:
         samples = [sample for record in records for sample in record.samples]
         weights = [each for record in records for each in self.objective.weights(record)]
         scores = [self.reference.of(split, [record.index for record in records]).flat] if self.reference else []
-        data, sizes = list(map(datum_of, samples, weights, *scores)), [len(record.samples) for record in records]
-        batch = self.learner.pack(data, sizes, coupled=not self.objective.additive)
+        data = list(map(datum_of, samples, weights, *scores, strict=True))
+        batch = self.learner.pack(data, [len(each.samples) for each in records], coupled=not self.objective.additive)
         return Work(records, batch, list(map(self.objective.count, records)))
 
     def stored_steps(self, steps: Steps) -> StepSource:

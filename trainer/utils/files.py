@@ -73,7 +73,7 @@ def read_note(path: Path) -> Any:
         value = json.loads(text)
         if marked and checksum != digest(value):
             raise ValueError("it does not match its checksum")
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}. Restore the file, or delete it.") from None

@@ -84,7 +84,7 @@ class Number(float):
     text: str
 
     @classmethod
-    def parse(cls, text: str) -> "Number":
+    def parse(cls, text: str) -> Number:
         number = cls(text)
         number.text = text
         return number
@@ -176,7 +176,7 @@ def _json_values(buffer: str, text: IO[str], line: int, path: Path) -> Rows:
                 raise _syntax_error(error, at, line, ended, path) from None
             more = text.read(max(1 << 20, len(buffer) - at))
             buffer, at, ended = buffer[at:] + more, 0, not more
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             raise UserError(f"{path}:{line}: {TOO_DEEP}, or holds an endless number. Remove it.") from None
         else:
             yield line, buffer[at:end]

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import TypeVar
 from unittest.mock import patch
 
 from trainer.config.data import Source
@@ -19,7 +18,6 @@ from trainer.utils.files import digest, recall, write_file, write_note
 from trainer.utils.terminal import printable
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 KINDS = "JSONL, JSON, CSV, TSV, Parquet or Arrow"
 UNREAD_FORMATS = (".txt", ".xls", ".xlsx", ".ods", ".zip", ".tar", ".feather")  # that may hold rows
@@ -178,7 +176,7 @@ def _splits(path: str, source: Source, commit: str | None = None) -> dict[str, l
     return {str(name): list(files) for name, files in builder.config.data_files.items()}
 
 
-def _choose_split(splits: dict[str, T], source: Source, evaluation: bool) -> T:
+def _choose_split[T](splits: dict[str, T], source: Source, evaluation: bool) -> T:
     usual = ["validation", "test"] if evaluation else ["train"]
     only = list(splits) if len(splits) == 1 else []
     for name in [source.split] if source.split else usual + only:

@@ -134,6 +134,6 @@ def check_unmasked(template: str, args: dict[str, Any]) -> None:
 def _mask(line: re.Match[str]) -> str:
     try:
         value = {line["name"]: ast.literal_eval(line["value"])}
-    except (ValueError, SyntaxError, TypeError):  # an expression of the template's own
+    except ValueError, SyntaxError, TypeError:  # an expression of the template's own
         return line[0]
     return line[0] if masked(value) == value else f"{line[1]}{masked(value)[line['name']]!r} %}}"

@@ -20,7 +20,7 @@ def marker(name: object) -> str:
 
 def shared(first: Sequence[str], second: Sequence[str]) -> int:
     """The length of a common prefix."""
-    return sum(itertools.takewhile(bool, map(str.__eq__, first, second)))
+    return sum(itertools.takewhile(bool, map(str.__eq__, first, second, strict=False)))
 
 
 def marked_calls(count: int, tag: object = "") -> tuple[ToolCall, ...]:

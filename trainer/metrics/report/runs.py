@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ValidationError
@@ -34,7 +34,7 @@ def _numbers(entry: Any) -> Entry:
     for name, value in entry.items():
         try:
             number = math.nan if value is None else float(value)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             if name in ("loss", "eval_loss", "grad_norm", "learning_rate"):
                 raise ValueError(f"{name} is {value!r}, not a number") from None
             continue
@@ -171,10 +171,7 @@ def read_run(path: Path) -> Run:
     )
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def _checked(model: type[Model], path: Path, document: dict[str, Any]) -> Model:
+def _checked[Model: BaseModel](model: type[Model], path: Path, document: dict[str, Any]) -> Model:
     try:
         return model.model_validate(document)
     except ValidationError as invalid:
