@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from trainer.config.compose import CONF, DEFAULTS, flatten
-from trainer.config.data import Columns, Source
+from trainer.config.data import Source
 from trainer.data.read.columns import NAMES
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +59,7 @@ def test_the_meanings_are_those_of_todays_keys_and_fit_a_table_cell():
 
 
 def test_the_described_column_names_are_those_that_are_read():
-    for key, description in GENERATOR["descriptions"](Columns).items():
+    for key, description in GENERATOR["MEANINGS"]["data.columns"].items():
         assert tuple(re.findall(r"`(\w+)`", description.partition("Unset:")[2])) == NAMES.get(key, ())
 
 

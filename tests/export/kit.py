@@ -7,7 +7,6 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import peft
 import torch
@@ -18,6 +17,7 @@ from tests import plain, tiny
 from tests.data.helpers import chat, jsonl
 from trainer.checkpoint.state import save_state
 from trainer.checkpoint.store import Checkpoint
+from trainer.cli.ranks import _spelled_out
 from trainer.config import load_config
 from trainer.data import Serving
 from trainer.distributed.job import Job
@@ -78,13 +78,9 @@ def write_chats(path, count=5):
 
 def run_command(command, cache, *arguments):
     """In this process, which keeps its process group, its environment and its logging."""
-    job = Job(5)
-
-    def on_this_rank(_, argv, work):
-        work(load_config([f"cache.dir={cache}", "precision=fp32", *argv]), job)
-
-    with mock.patch.object(command, "run_on_ranks", on_this_rank):
-        command.main(list(map(str, arguments)))
+    words = list(map(str, arguments))
+    words = list(map(_spelled_out, words, ["", *words], strict=False))
+    command.run(load_config([f"cache.dir={cache}", "precision=fp32", *words]), Job(5), words)
 
 
 def evaluate(capsys, cache, *arguments):

@@ -7,11 +7,15 @@
 
 using namespace nullgpu;
 
+struct ncclComm {
+  int size, rank;
+};
+
 namespace {
 
-ncclResult_t create(ncclComm_t* communicator) {
+ncclResult_t create(ncclComm_t* communicator, int size, int rank) {
   use_device();
-  *communicator = static_cast<ncclComm_t>(new_handle());
+  *communicator = new ncclComm{size, rank};
   count("communicators");
   return ncclSuccess;
 }
@@ -40,10 +44,23 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int, ncclUniqueId, int, ncclConfig_t*) { return create(made); }
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId, int rank, ncclConfig_t*) {
+  return create(made, size, rank);
+}
 
-ncclResult_t ncclCommSplit(ncclComm_t, int, int, ncclComm_t* made, ncclConfig_t*) {
-  return made ? create(made) : ncclSuccess;
+// The ranks do not meet, so a split is taken to keep all of them.
+ncclResult_t ncclCommSplit(ncclComm_t parent, int, int key, ncclComm_t* made, ncclConfig_t*) {
+  return made ? create(made, parent->size, key) : ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(ncclComm_t communicator, int* size) {
+  *size = communicator->size;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank) {
+  *rank = communicator->rank;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t n, Type, ncclRedOp_t, ncclComm_t, Stream) {
