@@ -157,6 +157,7 @@ def test_every_cache_is_under_cache_dir_or_hf_home_or_on_the_node(monkeypatch, g
 
 
 def test_downloads_move_even_if_the_hubs_library_was_imported_first(server, run, tmp_path):
+    (tmp_path / "home").unlink()  # the library will look for a login there
     done = run(server.url, "-c", f"import huggingface_hub.constants; {SMALL}", JOB[0])
     assert done.returncode == 0, done.stderr
     assert list((tmp_path / "cache/huggingface/hub").glob("models--org--model/snapshots/*/config.json"))

@@ -2,13 +2,13 @@ import logging
 
 import pytest
 
-from trainer.metrics import report
+from trainer.metrics.report import page
 
 
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing takes most of a short run's time, and test_report.py covers it."""
-    monkeypatch.setattr(report, "write_report", lambda *_: None)
+    monkeypatch.setattr(page, "write_report", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
