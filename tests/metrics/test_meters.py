@@ -1,5 +1,6 @@
 import gzip
 import json
+import mmap
 import sys
 
 import pytest
@@ -16,7 +17,7 @@ SIZE = 200 * 2**20
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the high-water mark")
 def test_host_memory_is_the_peak_since_the_last_reading():
     meter = MemoryMeter(torch.device("cpu"))
-    torch.ones(SIZE, dtype=torch.uint8)
+    mmap.mmap(-1, SIZE, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()  # malloc might reuse pages that it has kept
     busy, idle = RankStats(**meter.read()), RankStats(**meter.read())
     assert busy.host_rss - idle.host_rss == pytest.approx(SIZE, rel=0.1)
     assert busy.allocated is busy.active is busy.reserved is None

@@ -80,6 +80,7 @@ def _to_tf32(x: Any) -> Any:
 def _emulate_bf16() -> None:
     """The interpreter keeps bf16 as uint16. Left alone, it truncates to it and does integer arithmetic on it."""
     plain_cast, plain_binary, plain_dot = Builder.cast_impl, Builder.binary_op, Builder.create_dot
+    plain_unary = Builder.unary_op
 
     def cast(self: Any, x: Any, to: Any) -> Any:
         return _to_bf16(_widened(x)) if to.scalar == tl.bfloat16 else plain_cast(self, _widened(x), to)
@@ -88,13 +89,17 @@ def _emulate_bf16() -> None:
         result = plain_binary(self, _widened(a), _widened(b), operation)
         return _to_bf16(result) if _is_bf16(a) and result.data.dtype == np.float32 else result
 
+    def unary(self: Any, x: Any, operation: Any) -> Any:
+        result = plain_unary(self, _widened(x), operation)
+        return _to_bf16(result) if _is_bf16(x) else result
+
     def dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
         a, b = _widened(a), _widened(b)
         if Rounding.tf32 and precision.name == "TF32":
             a, b = _to_tf32(a), _to_tf32(b)
         return plain_dot(self, a, b, total, precision, *rest)
 
-    Builder.cast_impl, Builder.binary_op, Builder.create_dot = cast, binary, dot
+    Builder.cast_impl, Builder.unary_op, Builder.binary_op, Builder.create_dot = cast, unary, binary, dot
     Builder.create_fp_to_fp = lambda self, x, to, mode: cast(self, x, to)
     Builder.get_bf16 = lambda self, value: _to_bf16(Handle(np.array([value], np.float32), tl.float32))
 

@@ -18,7 +18,7 @@ log = logging.getLogger("trainer.test")
 
 
 def command(work):
-    train._train = work
+    train.train = lambda config, job: work(config, job) or True
     main(["train"])
 
 

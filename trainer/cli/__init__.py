@@ -1,7 +1,6 @@
 """The `trainer` command. Each command is a module with `main(argv)`, imported only when it runs."""
 
 import argparse
-import atexit
 import gc
 import importlib
 import logging
@@ -43,9 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     command = parser.parse_args(argv[:1]).command
 
-    # Full collections would walk PyTorch's objects again and again as it is imported, and once more at the exit.
+    # Full collections would walk PyTorch's objects again and again as it is imported.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
 
     with reporting(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING):
         if command in ON_RANKS:

@@ -45,7 +45,7 @@ class Placement:
             pending = whole * self.reduces_once
             return (0, pending) if self.offload == "all" else (total.frozen / self.shards + shard, shard + pending)
         if self.engine == "ddp":
-            return compute + whole * rounded, whole
+            return compute + whole * (rounded or total.frozen > 0), whole
         if self.offload == "all":
             return 0, 0
         compute_share = compute / (self.shards if self.gathers else 1)
