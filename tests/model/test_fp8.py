@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bench.fp8 import MODEL, losses
 from tests import plain
 from trainer.config.schema import AdapterConfig
 from trainer.distributed.devices import lacks_bf16
 from trainer.kernels import fp8
+from trainer.kernels.lora import sum_of_products
 from trainer.model.blocks import compile_rows
 from trainer.model.lora import LoraLinear, _fused
 from trainer.model.projection import Projection
@@ -126,18 +126,22 @@ def test_frozen_weights_take_one_byte_and_are_not_quantized_again(tiny_model, mo
 
 
 class MatmulsInFp32(TorchDispatchMode):
-    """What bf16 hardware computes, rounded once. Without such hardware, PyTorch's own would take minutes."""
+    """What bf16 hardware computes. Without such hardware, PyTorch's own would take minutes."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func._opname == "_scaled_mm":  # its scales are 1
             return (args[0].float() @ args[1].float()).bfloat16()
-        if func._opname in ("mm", "sum_of_products") and tree_leaves(args)[0].dtype == torch.bfloat16:
-            return func(*tree_map_only(torch.Tensor, torch.Tensor.float, args)).bfloat16()
+        if func._opname == "sum_of_products":  # a mode does not reach into an operator by itself
+            with self:
+                return sum_of_products._init_fn(*args)
+        if func._opname in ("mm", "addmm_") and args[0].dtype == torch.bfloat16:
+            result = func(*(x.float() for x in args))
+            return result.bfloat16() if func._opname == "mm" else args[0].copy_(result)
         return func(*args, **(kwargs or {}))
 
 
 def test_real_weights_learn_as_in_bf16():
-    overrides = [f"model.path={MODEL}", "data=demo", "train.batch_size=2", "train.max_steps=6", "optim.lr=1e-3"]
+    overrides = [f"model.path={MODEL}", "data=demo", "train.batch_size=4", "train.max_steps=6", "optim.lr=1e-3"]
     with MatmulsInFp32() if lacks_bf16() else nullcontext():
         bf16, fp8 = (np.array(losses([*overrides, f"precision={precision}"])) for precision in ("bf16", "fp8"))
     learned = bf16[0] - bf16[-1]
