@@ -1,11 +1,13 @@
 """The checks of test_engines.py, as each rank runs them. One launch serves them all."""
 
+import itertools
 import json
 import math
 import sys
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -120,6 +122,26 @@ def fp8_as_replicated(*overrides):
     return check
 
 
+def compiling_mid_step(*overrides):
+    """In bf16, a later micro-batch needs a new graph while the earlier ones' fp32 gradients wait."""
+
+    def check(models, world):
+        def gradient(compile):
+            options = "precision=bf16", "packing=none", f"compile={compile}", *overrides
+            learner, counts = plain.learner(models / "llama", *options, world=world), itertools.cycle([2, 0])
+            learner.recomputed = lambda tokens: next(counts)
+            learner.forward_backward(plain.forest())
+            return plain.gradient(learner)
+
+        torch.compiler.reset()
+        real = torch.compile  # that backend is quick, and computes as eager code does
+        with patch("torch.compile", lambda function, options, **rest: real(function, backend="aot_eager", **rest)):
+            assert plain.error(gradient("on"), gradient("off")) < 5e-3
+        torch.compiler.reset()
+
+    return check
+
+
 def published(*overrides):
     def check(models, world):
         learner = plain.learner(models / "published", "adapter=none", *overrides, world=world)
@@ -196,6 +218,7 @@ for engine in ["fsdp", "zero3"]:
 TWO_RANKS |= {
     f"{engine} qlora": exact("qwen3_5", f"parallel={engine}", "adapter=qlora") for engine in ["fsdp", "zero2"]
 }
+TWO_RANKS["fsdp compiling mid-step"] = compiling_mid_step("parallel=fsdp")
 TWO_RANKS |= {f"{engine} timeouts": timeouts(f"parallel={engine}") for engine in ["zero1", "zero3"]}
 FOUR_RANKS = {
     "hsdp timeouts": timeouts("parallel=hsdp", "parallel.shard_size=2"),

@@ -7,13 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    FSDPModule,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-)
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from trainer.distributed.job import limit_waiting
 from trainer.engines.base import Engine, Setup
@@ -30,6 +24,24 @@ def shard_size(name: str, wanted: int | None, ranks: int) -> int:
     return size
 
 
+def _hide_gradients_in_forward(block: torch.nn.Module) -> None:
+    """Unreduced sums wait in fp32 on the gathered bf16 weights, and Dynamo refuses to trace such a weight."""
+    hidden: list[tuple[Tensor, Tensor]] = []
+
+    def hide(*_: Any) -> None:
+        hidden[:] = [(weight, weight.grad) for weight in block.parameters() if weight.grad is not None]
+        for weight, _grad in hidden:
+            weight.grad = None
+
+    def put_back(*_: Any) -> None:
+        while hidden:
+            weight, grad = hidden.pop()
+            weight.grad = grad
+
+    block.register_forward_pre_hook(hide)  # both inside FSDP's own hooks
+    block.register_forward_hook(put_back, prepend=True, always_call=True)
+
+
 class FsdpEngine(Engine):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -44,22 +56,19 @@ class FsdpEngine(Engine):
             if parameter.requires_grad:
                 materialize(parameter, torch.device("meta"), torch.float32)
         move_buffers(self.scorer, device)
-        mesh = self._mesh(replicas)
+        axes = ({"replicate": replicas} if replicas > 1 else {}) | {"shard": self._shards}
+        mesh = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
         for group in mesh.get_all_groups():
             limit_waiting(group, parallel.timeout_minutes)
         self._shard(setup, mesh)
+        for block in self.scorer.runner.blocks if self._reduce_once else ():
+            _hide_gradients_in_forward(block)
         for parameter in self.scorer.parameters():  # first, so that reading leaves no holes between them
             materialize(parameter, torch.device("cpu") if parallel.offload == "all" else device)
         for name, parameter in self.scorer.lm.named_parameters():
             self._piece(parameter).load(setup.weights, name)
         stream = parallel.offload == "optimizer"
         self.optimizer = Optimizer(setup.config.optim, self.masters(), device, replicas, stream)
-
-    def _mesh(self, replicas: int) -> DeviceMesh:
-        kind = self.world.device.type
-        if replicas == 1:
-            return init_device_mesh(kind, (self._shards,))
-        return init_device_mesh(kind, (replicas, self._shards), mesh_dim_names=("replicate", "shard"))
 
     def _shard(self, setup: Setup, mesh: DeviceMesh) -> None:
         offload = setup.config.parallel.offload == "all"

@@ -55,6 +55,7 @@ def configure(config: Config) -> None:
     # A CPU's matrix library keeps the code for the last 1,024 sizes by default, which comes to a gigabyte.
     values["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = values["LRU_CACHE_CAPACITY"] = "256"
     values["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = "1"  # else FlashAttention-4 compiles at every start
+    values["TRITON_DEFAULT_FP_FUSION"] = "1"  # Triton 3.9's default, which it warns will change
     if "LOCAL_WORLD_SIZE" in os.environ:  # each rank would start a compile worker for every core of the node
         values["TORCHINDUCTOR_COMPILE_THREADS"] = str(min(cores_per_rank(), 32))
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
