@@ -150,7 +150,12 @@ def test_every_cache_is_under_cache_dir_or_hf_home_or_on_the_node(monkeypatch, g
     environment.configure(Config(cache={"dir": None if given else "/scratch/cache"}))
     outside = {name: value for name, value in os.environ.items() if not value.startswith(("/scratch/", "/node"))}
     capacities = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"
-    for setting in ("PYTORCH_ALLOC_CONF", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", *capacities):
+    for setting in (
+        "PYTORCH_ALLOC_CONF",
+        "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED",
+        "TRITON_DEFAULT_FP_FUSION",
+        *capacities,
+    ):
         del outside[setting]  # no path
     assert outside == {"HOME": "/home/me", "MPLCONFIGDIR": "/mine"} | environment.NO_TELEMETRY
     assert {"HF_HOME", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"} < set(os.environ)
