@@ -45,6 +45,7 @@ class Placement:
             pending = whole * self.reduces_once
             return (0, pending) if self.offload == "all" else (total.frozen / self.shards + shard, shard + pending)
         if self.engine == "ddp":
+            # Beside frozen weights, the trained ones have an fp32 master copy at any precision.
             return compute + whole * (rounded or total.frozen > 0), whole
         if self.offload == "all":
             return 0, 0
